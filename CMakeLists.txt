@@ -38,15 +38,19 @@ add_subdirectory(src/cuda)
 
 if(ALIGNLOSS_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-  add_custom_command(
-    OUTPUT _binding.c
-    COMMAND Python::Interpreter -m cython ${PROJECT_SOURCE_DIR}/python/alignloss/_binding.pyx
-            -o _binding.c
-    DEPENDS python/alignloss/_binding.pyx python/alignloss/torch/_host.pxi include/alignloss.h)
-  python_add_library(_binding MODULE WITH_SOABI _binding.c)
-  target_include_directories(_binding PRIVATE src)
+  function(add_extension folder name)
+    set(source ${PROJECT_SOURCE_DIR}/python/${folder}/${name}.pyx)
+    add_custom_command(
+      OUTPUT ${name}.c
+      COMMAND Python::Interpreter -m cython -I ${PROJECT_SOURCE_DIR}/python ${source} -o ${name}.c
+      DEPENDS ${source} python/alignloss/_binding.pxd include/alignloss.h)
+    python_add_library(${name} MODULE WITH_SOABI ${name}.c)
+    target_include_directories(${name} PRIVATE include src)
+    install(TARGETS ${name} DESTINATION ${folder})
+  endfunction()
+  add_extension(alignloss _binding)
   target_link_libraries(_binding PRIVATE alignloss)
-  install(TARGETS _binding DESTINATION alignloss)
+  add_extension(alignloss/torch/_autograd host)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     add_subdirectory(src/operator/nn)
   endif()

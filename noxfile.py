@@ -23,7 +23,7 @@ OLD_TRANSFORMERS = [
     *("requests", "urllib3", "certifi", "charset_normalizer"),
 ]
 
-# Each runs the files tests/python/test_<name>*.py; "numpy" runs all the others.
+# Each runs the folder of its name in tests/python.
 FRAMEWORKS = {
     "numpy": ["numpy>=2", "matplotlib", "ml_dtypes", CUDNN],
     "mxnet": ["mxnet==1.9.1", "numpy==1.23.5"],
@@ -161,7 +161,7 @@ def macos(session: nox.Session, processor: str) -> None:
 def cuda_toolkits(session: nox.Session) -> None:
     """The build backend's choice of a CUDA toolkit."""
     session.install("pytest", "scikit-build-core", "cmake", "ninja")
-    session.run("pytest", "tests/install", *session.posargs)
+    session.run("pytest", "--noconftest", "tests/install", *session.posargs)
 
 
 @nox.session
@@ -190,7 +190,6 @@ def lint(session: nox.Session) -> None:
         for folder in ("include", "src", "tests", "benchmarks")
         for path in Path(folder).rglob("*")
         if path.suffix in (".h", ".c", ".cc", ".cu", ".cuh")
-        and path != Path("tests/released/alignloss.h")  # A frozen copy.
     ]
     session.run("clang-format", "--dry-run", "--Werror", *sources)
 
@@ -199,22 +198,14 @@ def lint(session: nox.Session) -> None:
 @nox.parametrize("framework", list(FRAMEWORKS), ids=list(FRAMEWORKS))
 def tests(session: nox.Session, framework: str) -> None:
     install_wheel(session, "pytest", "hypothesis", *FRAMEWORKS[framework])
-
-    def owner(path: Path) -> str:
-        return next((name for name in FRAMEWORKS if path.stem.split("_")[1] == name), "numpy")
-
-    files = sorted(
-        path
-        for path in Path("tests/python").glob("test_*.py")
-        if owner(path) == framework or path.stem == "test_installed_frameworks"
-    )
+    files = (f"tests/python/{framework}", "tests/test_installed_frameworks.py")
     session.run("pytest", *files, *session.posargs, env={"ALIGNLOSS_TEST_BUILD": str(CMAKE_BUILD)})
     if framework == "torch" and not session.posargs:
         old = str(Path(session.create_tmp()).resolve())
         session.install("--no-deps", "--no-compile", "--upgrade", "-t", old, *OLD_TRANSFORMERS)
         # The newer huggingface_hub names a pytest plugin that the older one lacks.
         settings = {"PYTHONPATH": old, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        session.run("pytest", "tests/python/test_torch_transformers.py", env=settings)
+        session.run("pytest", "tests/python/torch/test_transformers.py", env=settings)
 
 
 @nox.session
@@ -236,14 +227,14 @@ def toolkits(session: nox.Session) -> None:
     helpers = ("typeguard", "hyperpyyaml", "tqdm", "packaging", "joblib", "sentencepiece", "scipy")
     install_wheel(session, "pytest", *BENCHMARKED["torch"], *helpers)
     session.install("--no-deps", "torchaudio==2.11.0", "espnet==202511", "speechbrain==1.0.3")
-    session.run("pytest", "tests/toolkits", *session.posargs, env={"PYTHONPATH": "tests/python"})
+    session.run("pytest", "tests/python/toolkits", *session.posargs)
 
 
 @nox.session
 def oldest_torch(session: nox.Session) -> None:
     install_wheel(session, "pytest", "hypothesis", "setuptools", "torch==2.4.1", "numpy>=2")
     names = ("ctc", "rnnt", "autograd", "graphs", "install")
-    files = (f"tests/python/test_torch_{name}.py" for name in names)
+    files = (f"tests/python/torch/test_{name}.py" for name in names)
     session.run("pytest", *files, *session.posargs)
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 import models
 import trained_models
-from alignloss.torch._linear import OutputLayer
+from alignloss.torch._fused.output_layer import OutputLayer
 from models import Loss, Model, Size
 
 TRANSDUCERS = {

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib.metadata
 import os
 import platform
+import re
+import shlex
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +22,7 @@ Settings = dict[str, list[str] | str] | None
 
 # PyPI has a whole nvcc only from CUDA 13 on, and 13.0 asks the least of the driver.
 PYPI_TOOLKIT = "cuda-toolkit[nvcc,cccl]==13.0.*"
+_PYPI_CUDA = 13
 _YES, _NO = ("1", "on", "true", "yes"), ("0", "off", "false", "no")
 
 if sys.platform == "win32":
@@ -61,19 +66,46 @@ def _asked_for_cuda(settings: Settings) -> bool | None:
     return word in _YES if word else None
 
 
-def _has_driver() -> bool:
+def _driver_cuda() -> int | None:
+    """The newest major version of CUDA that the driver runs, or None if there is no driver."""
     try:
-        ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return False
-    return True
+        return None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
+
+
+def _suits_the_driver(toolkit_cuda: int) -> bool:
+    driver_cuda = _driver_cuda()
+    return not driver_cuda or driver_cuda >= toolkit_cuda
 
 
 def _requires(settings: Settings) -> list[str]:
     asked = _asked_for_cuda(settings)
-    is_wanted = _has_driver() if asked is None else asked
+    is_wanted = bool(_driver_cuda()) and _suits_the_driver(_PYPI_CUDA) if asked is None else asked
     is_on_pypi = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
     return [PYPI_TOOLKIT] if is_wanted and is_on_pypi and not os.environ.get("CUDACXX") else []
+
+
+def _toolkit_cuda(compiler: str) -> int:
+    """0 if it does not say, which CMake then reports."""
+    banner = subprocess.getoutput(shlex.join([compiler, "--version"]))
+    return int(found[1]) if (found := re.search(r"release (\d+)", banner)) else 0
+
+
+def _say_the_driver_is_too_old(consequence: str) -> None:
+    cuda = _driver_cuda()
+    message = (
+        f"alignloss: this machine's NVIDIA driver runs CUDA {cuda} at most, {consequence}. To use "
+        f"the GPU, update the driver to 580 or later, or install a CUDA {cuda} toolkit and name "
+        "its nvcc in CUDACXX, or use the release wheel, which needs driver 525."
+    )
+    print(message, file=sys.stderr, flush=True)
+    # pip hides what a successful build prints.
+    with contextlib.suppress(OSError), open("/dev/tty", "w") as terminal:
+        print(message, file=terminal)
 
 
 def _compilers() -> list[str]:
@@ -90,19 +122,29 @@ def _compilers() -> list[str]:
 def _with_a_toolkit(build: Callable[[], str], asked: bool | None) -> str:
     """Only the whole build can show that a toolkit works, so each gets a turn at it."""
     compilers = [] if asked is False else _compilers()
+    too_new = [x for x in compilers if not _suits_the_driver(_toolkit_cuda(x))]
+    # One that is too new is used only on request, as the build may be meant for another machine.
+    is_requested = asked or os.environ.get("CUDACXX")
+    compilers = [x for x in compilers if x not in too_new] + (too_new if is_requested else [])
     for compiler in compilers:
         os.environ.update(ALIGNLOSS_CUDA="1", CUDACXX=compiler)
         try:
-            return build()
+            wheel = build()
         except SystemExit:
             print(f"alignloss: the build with {compiler} failed.", file=sys.stderr, flush=True)
             # A build folder that is kept would remember that compiler.
             os.environ["CMAKE_ARGS"] = f"{os.environ.get('CMAKE_ARGS', '')} --fresh"
+        else:
+            if compiler in too_new:
+                _say_the_driver_is_too_old(f"and cannot run what {compiler} has built")
+            return wheel
     if asked:
         sys.exit(
             f"alignloss: CUDA was asked for, but {_why_not(compilers)} "
             "ALIGNLOSS_CUDA=0 installs everything else."
         )
+    if asked is None and not _suits_the_driver(_PYPI_CUDA):
+        _say_the_driver_is_too_old("and no toolkit for it was found, so only the CPU will work")
     print("alignloss: building without the CUDA backend.", file=sys.stderr, flush=True)
     os.environ["ALIGNLOSS_CUDA"] = "0"
     return build()

@@ -14,6 +14,16 @@
 
 #define ALIGNLOSS_API __attribute__((visibility("default")))
 
+/* A function that takes a struct links under its name plus this suffix, which changes whenever a
+ * struct does. So a program that was built against another header cannot find the function, and no
+ * struct is ever misread. With dlsym, ask for "alignloss_compute" ALIGNLOSS_SYMBOL_SUFFIX. */
+#define ALIGNLOSS_SYMBOL_SUFFIX "_v3"
+#ifdef __APPLE__
+#define ALIGNLOSS_SYMBOL(name) __asm__("_" #name ALIGNLOSS_SYMBOL_SUFFIX)
+#else
+#define ALIGNLOSS_SYMBOL(name) __asm__(#name ALIGNLOSS_SYMBOL_SUFFIX)
+#endif
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -57,6 +67,13 @@ enum alignloss_stage {
   ALIGNLOSS_LOSS = 3,
   ALIGNLOSS_LOSS_AND_GRADIENT = 7,
   ALIGNLOSS_CLEAR = 8 /* Runs alone, to ready `saved` for gathers by `row_nodes` that run alone. */
+};
+
+/* What a label that is the blank means. If it is accepted, its score is the blank's. */
+enum alignloss_blank_labels {
+  ALIGNLOSS_BLANK_LABELS_REFUSED = 0,
+  ALIGNLOSS_BLANK_LABELS_AFTER_A_BLANK = 1, /* A CTC path takes a blank first, as in warp-ctc. */
+  ALIGNLOSS_BLANK_LABELS_LIKE_OTHERS = 2    /* Only a repeat needs that blank, as in PyTorch. */
 };
 
 /* A contiguous array of labels or lengths. */
@@ -133,9 +150,7 @@ typedef struct alignloss_problem {
   const int64_t* row_nodes;
   int64_t rows;
 
-  /* CTC and RNN-T: a label may be the blank. It is then a label whose score is the blank's, and in
-   * CTC the blank before it cannot be skipped. */
-  int64_t allow_blank_labels;
+  int64_t allow_blank_labels; /* CTC and RNN-T: one of alignloss_blank_labels. */
 
   /* CTC: a label of C or more, whose log-probability is the same in every frame. 0: none. */
   int64_t wildcard;
@@ -184,39 +199,59 @@ typedef struct alignloss_alignment {
 } alignloss_alignment;
 
 /* Checks the shapes, options, lengths and labels, as alignloss_compute does first. */
-ALIGNLOSS_API alignloss_status alignloss_validate(const alignloss_problem* problem);
+ALIGNLOSS_API alignloss_status alignloss_validate(const alignloss_problem* problem)
+    ALIGNLOSS_SYMBOL(alignloss_validate);
 
 /* Sizes depend on shapes and options, never on the scores. `saved` does not depend on the threads.
  * With the native backend only the lists are read, so the other pointers may be NULL. This
  * workspace suits any call; alignloss_pass_workspace_size gives what one call needs. */
-ALIGNLOSS_API alignloss_status alignloss_saved_size(const alignloss_problem* problem,
-                                                    size_t* bytes);
+ALIGNLOSS_API alignloss_status alignloss_saved_size(const alignloss_problem* problem, size_t* bytes)
+    ALIGNLOSS_SYMBOL(alignloss_saved_size);
 ALIGNLOSS_API alignloss_status alignloss_workspace_size(const alignloss_problem* problem,
-                                                        size_t* bytes);
+                                                        size_t* bytes)
+    ALIGNLOSS_SYMBOL(alignloss_workspace_size);
+
+/* The workspace that one alignloss_compute of `stages` needs, with `saved` at that address. */
+ALIGNLOSS_API alignloss_status alignloss_pass_workspace_size(const alignloss_problem* problem,
+                                                             int32_t stages, const void* saved,
+                                                             size_t* bytes)
+    ALIGNLOSS_SYMBOL(alignloss_pass_workspace_size);
+
+/* Does now what the first alignloss_compute of this kind, type and backend on the current GPU would
+ * do first: checks that the kernels can run there, and holds them to a known answer. That
+ * allocates, and waits for the stream. No array is read, and on the CPU there is nothing to do. */
+ALIGNLOSS_API alignloss_status alignloss_prepare(const alignloss_problem* problem)
+    ALIGNLOSS_SYMBOL(alignloss_prepare);
 
 /* Runs `stages`, one alignloss_stage or consecutive ones joined by `|`. On CUDA it only enqueues.
  */
 ALIGNLOSS_API alignloss_status alignloss_compute(const alignloss_problem* problem, int32_t stages,
-                                                 const alignloss_buffers* buffers);
+                                                 const alignloss_buffers* buffers)
+    ALIGNLOSS_SYMBOL(alignloss_compute);
 
 /* The backward pass for a framework that keeps the gradient, not the scores: `destination` is set
  * to (or with `accumulate`, raised by) factors[n] * the gradient at `problem->scores`. The (N)
- * factors have the gradient's type, and `destination` its strides. CTC only; no labels are read. */
+ * factors have the gradient's type, and `destination` its strides. A zero stays zero, even for a
+ * factor that is infinite or NaN. CTC only; no labels are read. */
 ALIGNLOSS_API alignloss_status alignloss_scale_gradient(const alignloss_problem* problem,
                                                         const void* factors, void* destination,
-                                                        int32_t accumulate);
+                                                        int32_t accumulate)
+    ALIGNLOSS_SYMBOL(alignloss_scale_gradient);
 
 /* The most probable path of each sample, for ALIGNLOSS_CTC on the CPU. Of equally good paths it
  * gives the one that is furthest along the target in every frame. */
 ALIGNLOSS_API alignloss_status alignloss_align_workspace_size(const alignloss_problem* problem,
-                                                              size_t* bytes);
+                                                              size_t* bytes)
+    ALIGNLOSS_SYMBOL(alignloss_align_workspace_size);
 ALIGNLOSS_API alignloss_status alignloss_align(const alignloss_problem* problem,
-                                               const alignloss_alignment* alignment);
+                                               const alignloss_alignment* alignment)
+    ALIGNLOSS_SYMBOL(alignloss_align);
 
 /* The backend that a gather would use, and why. `*reason` lasts until this
  * thread's next call. */
 ALIGNLOSS_API alignloss_status alignloss_choose_backend(const alignloss_problem* problem,
-                                                        int32_t* backend, const char** reason);
+                                                        int32_t* backend, const char** reason)
+    ALIGNLOSS_SYMBOL(alignloss_choose_backend);
 
 /* CUDA only: enqueues a copy of `count` integers from the host to the current device. They travel
  * as kernel arguments, so the host does not wait, `values` may be reused at once, and a graph can
@@ -235,52 +270,6 @@ ALIGNLOSS_API int32_t alignloss_get_num_threads(void);
 ALIGNLOSS_API alignloss_status alignloss_instruction_set(const char** name);
 
 ALIGNLOSS_API const char* alignloss_version(void);
-
-/* Structs grow at their end, so the library must know how much of each the caller has. The
- * functions above read the fields up to `stop_context` and `workspace_bytes`. The macros below
- * replace calls to them, and pass the sizes that this header gives. */
-typedef uint64_t alignloss_sizes;
-#define ALIGNLOSS_SIZES                                                                            \
-  ((alignloss_sizes)sizeof(alignloss_problem) | (alignloss_sizes)sizeof(alignloss_buffers) << 16 | \
-   (alignloss_sizes)sizeof(alignloss_alignment) << 32)
-
-ALIGNLOSS_API alignloss_status alignloss_validate_sized(alignloss_sizes, const alignloss_problem*);
-ALIGNLOSS_API alignloss_status alignloss_saved_size_sized(alignloss_sizes, const alignloss_problem*,
-                                                          size_t*);
-ALIGNLOSS_API alignloss_status alignloss_workspace_size_sized(alignloss_sizes,
-                                                              const alignloss_problem*, size_t*);
-ALIGNLOSS_API alignloss_status alignloss_compute_sized(alignloss_sizes, const alignloss_problem*,
-                                                       int32_t, const alignloss_buffers*);
-ALIGNLOSS_API alignloss_status alignloss_scale_gradient_sized(alignloss_sizes,
-                                                              const alignloss_problem*, const void*,
-                                                              void*, int32_t);
-ALIGNLOSS_API alignloss_status alignloss_align_workspace_size_sized(alignloss_sizes,
-                                                                    const alignloss_problem*,
-                                                                    size_t*);
-ALIGNLOSS_API alignloss_status alignloss_align_sized(alignloss_sizes, const alignloss_problem*,
-                                                     const alignloss_alignment*);
-ALIGNLOSS_API alignloss_status alignloss_choose_backend_sized(alignloss_sizes,
-                                                              const alignloss_problem*, int32_t*,
-                                                              const char**);
-
-#define alignloss_validate(...) alignloss_validate_sized(ALIGNLOSS_SIZES, __VA_ARGS__)
-#define alignloss_saved_size(...) alignloss_saved_size_sized(ALIGNLOSS_SIZES, __VA_ARGS__)
-#define alignloss_workspace_size(...) alignloss_workspace_size_sized(ALIGNLOSS_SIZES, __VA_ARGS__)
-#define alignloss_compute(...) alignloss_compute_sized(ALIGNLOSS_SIZES, __VA_ARGS__)
-#define alignloss_scale_gradient(...) alignloss_scale_gradient_sized(ALIGNLOSS_SIZES, __VA_ARGS__)
-#define alignloss_align_workspace_size(...) \
-  alignloss_align_workspace_size_sized(ALIGNLOSS_SIZES, __VA_ARGS__)
-#define alignloss_align(...) alignloss_align_sized(ALIGNLOSS_SIZES, __VA_ARGS__)
-#define alignloss_choose_backend(...) alignloss_choose_backend_sized(ALIGNLOSS_SIZES, __VA_ARGS__)
-
-/* The workspace that one alignloss_compute of `stages` needs, with `saved` at that address. */
-ALIGNLOSS_API alignloss_status alignloss_pass_workspace_size_sized(alignloss_sizes,
-                                                                   const alignloss_problem* problem,
-                                                                   int32_t stages,
-                                                                   const void* saved,
-                                                                   size_t* bytes);
-#define alignloss_pass_workspace_size(...) \
-  alignloss_pass_workspace_size_sized(ALIGNLOSS_SIZES, __VA_ARGS__)
 
 #ifdef __cplusplus
 }

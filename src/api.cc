@@ -1,9 +1,7 @@
 // The C interface: one exception guard, and the choice of device.
 #include <dlfcn.h>
 
-#include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <string>
 
 #include "alignloss.h"
@@ -59,32 +57,27 @@ const Backend& backend_for(const Problem& problem) {
   return cuda_backend(problem.kind);
 }
 
-// The caller's struct, whose size is the 16 bits of `sizes` from `bit` on. Fields that it lacks are
-// 0.
+static_assert(sizeof(alignloss_problem) == 368 && sizeof(alignloss_buffers) == 88 &&
+                  sizeof(alignloss_alignment) == 40,
+              "a change to a struct needs a new ALIGNLOSS_SYMBOL_SUFFIX");
+
 template <typename Struct>
-Struct read(const char* name, const Struct* given, alignloss_sizes sizes, int bit) {
+const Struct& read(const char* name, const Struct* given) {
   require(given, name, " is NULL");
-  const size_t bytes = sizes >> bit & 0xffff, known = std::min(bytes, sizeof(Struct));
-  const char* first = reinterpret_cast<const char*>(given);
-  require(std::all_of(first + known, first + bytes, [](char byte) { return byte == 0; }), name,
-          " sets a field that is newer than this library, version ", ALIGNLOSS_VERSION);
-  Struct whole{};
-  std::memcpy(&whole, first, known);
-  return whole;
+  return *given;
 }
 
-Problem resolve(alignloss_sizes sizes, const alignloss_problem* given) {
-  const alignloss_problem description = read("problem", given, sizes, 0);
+Problem resolve(const alignloss_problem* given) {
+  const alignloss_problem& description = read("problem", given);
   const Spec* spec = with_loss(description.kind, [](auto loss) { return &decltype(loss)::kSpec; });
   return alignloss::resolve(description, *spec, cpu::default_threads());
 }
 
 template <typename Measure>
-alignloss_status report_size(alignloss_sizes sizes, const alignloss_problem* description,
-                             size_t* bytes, Measure measure) {
+alignloss_status report_size(const alignloss_problem* description, size_t* bytes, Measure measure) {
   return guard([&] {
     require(bytes, "bytes is NULL");
-    const Problem problem = resolve(sizes, description);
+    const Problem problem = resolve(description);
     *bytes = measure(Call(problem, backend_for(problem)));
   });
 }
@@ -94,47 +87,45 @@ alignloss_status report_size(alignloss_sizes sizes, const alignloss_problem* des
 
 using namespace alignloss;
 
-alignloss_status alignloss_validate_sized(alignloss_sizes sizes,
-                                          const alignloss_problem* description) {
-  return guard([&] { validate_integers(resolve(sizes, description)); });
+alignloss_status alignloss_validate(const alignloss_problem* description) {
+  return guard([&] { validate_integers(resolve(description)); });
 }
 
-alignloss_status alignloss_saved_size_sized(alignloss_sizes sizes,
-                                            const alignloss_problem* description, size_t* bytes) {
-  return report_size(sizes, description, bytes, [](const Call& call) { return call.saved_size(); });
+alignloss_status alignloss_saved_size(const alignloss_problem* description, size_t* bytes) {
+  return report_size(description, bytes, [](const Call& call) { return call.saved_size(); });
 }
 
-alignloss_status alignloss_workspace_size_sized(alignloss_sizes sizes,
-                                                const alignloss_problem* description,
-                                                size_t* bytes) {
-  return report_size(sizes, description, bytes,
+alignloss_status alignloss_workspace_size(const alignloss_problem* description, size_t* bytes) {
+  return report_size(description, bytes,
                      [](const Call& call) { return call.largest_workspace_size(); });
 }
 
-alignloss_status alignloss_pass_workspace_size_sized(alignloss_sizes sizes,
-                                                     const alignloss_problem* description,
-                                                     int32_t stages, const void* saved,
-                                                     size_t* bytes) {
-  return report_size(sizes, description, bytes,
+alignloss_status alignloss_pass_workspace_size(const alignloss_problem* description, int32_t stages,
+                                               const void* saved, size_t* bytes) {
+  return report_size(description, bytes,
                      [&](const Call& call) { return call.workspace_size(stages, saved); });
 }
 
-alignloss_status alignloss_compute_sized(alignloss_sizes sizes,
-                                         const alignloss_problem* description, int32_t stages,
-                                         const alignloss_buffers* buffers) {
+alignloss_status alignloss_prepare(const alignloss_problem* description) {
   return guard([&] {
-    const Problem problem = resolve(sizes, description);
-    validate_integers(problem);
-    Call(problem, backend_for(problem)).compute(stages, read("buffers", buffers, sizes, 16));
+    const Problem problem = resolve(description);
+    backend_for(problem).prepare(problem);
   });
 }
 
-alignloss_status alignloss_scale_gradient_sized(alignloss_sizes sizes,
-                                                const alignloss_problem* description,
-                                                const void* factors, void* destination,
-                                                int32_t accumulate) {
+alignloss_status alignloss_compute(const alignloss_problem* description, int32_t stages,
+                                   const alignloss_buffers* buffers) {
   return guard([&] {
-    const Problem problem = resolve(sizes, description);
+    const Problem problem = resolve(description);
+    validate_integers(problem);
+    Call(problem, backend_for(problem)).compute(stages, read("buffers", buffers));
+  });
+}
+
+alignloss_status alignloss_scale_gradient(const alignloss_problem* description, const void* factors,
+                                          void* destination, int32_t accumulate) {
+  return guard([&] {
+    const Problem problem = resolve(description);
     require(!problem.is_transducer && !problem.row_nodes,
             "alignloss_scale_gradient applies to CTC only, without row_nodes");
     if (problem.samples == 0 || problem.frames == 0) return;
@@ -143,28 +134,26 @@ alignloss_status alignloss_scale_gradient_sized(alignloss_sizes sizes,
   });
 }
 
-alignloss_status alignloss_align_workspace_size_sized(alignloss_sizes sizes,
-                                                      const alignloss_problem* description,
-                                                      size_t* bytes) {
-  return report_size(sizes, description, bytes,
+alignloss_status alignloss_align_workspace_size(const alignloss_problem* description,
+                                                size_t* bytes) {
+  return report_size(description, bytes,
                      [](const Call& call) { return call.align_workspace_size(); });
 }
 
-alignloss_status alignloss_align_sized(alignloss_sizes sizes, const alignloss_problem* description,
-                                       const alignloss_alignment* alignment) {
+alignloss_status alignloss_align(const alignloss_problem* description,
+                                 const alignloss_alignment* alignment) {
   return guard([&] {
-    const Problem problem = resolve(sizes, description);
+    const Problem problem = resolve(description);
     validate_integers(problem);
-    Call(problem, backend_for(problem)).align(read("alignment", alignment, sizes, 32));
+    Call(problem, backend_for(problem)).align(read("alignment", alignment));
   });
 }
 
-alignloss_status alignloss_choose_backend_sized(alignloss_sizes sizes,
-                                                const alignloss_problem* description,
-                                                int32_t* backend, const char** reason) {
+alignloss_status alignloss_choose_backend(const alignloss_problem* description, int32_t* backend,
+                                          const char** reason) {
   return guard([&] {
     require(backend && reason, "backend or reason is NULL");
-    const Problem problem = resolve(sizes, description);
+    const Problem problem = resolve(description);
     validate_integers(problem);
     thread_local BackendChoice choice;
     choice = backend_for(problem).choose(problem);

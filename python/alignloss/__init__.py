@@ -1,11 +1,12 @@
 """Fast, exact CTC and transducer losses. The drop-ins for each framework are submodules."""
 
 from . import _binding, reference
-from ._align import Alignment, Span, ctc_align, ctc_posteriors
-from ._decode import ctc_greedy_decode
-from ._diagnose import ctc_diagnose
-from ._lattice import lattice_loss
-from ._losses import (
+from ._align import Alignment, Span
+from ._numpy.align import ctc_align, ctc_posteriors
+from ._numpy.decode import ctc_greedy_decode
+from ._numpy.diagnose import ctc_diagnose
+from ._numpy.lattice import lattice_loss
+from ._numpy.losses import (
     ctc_loss,
     ctc_loss_and_grad,
     rnnt_loss,

@@ -6,10 +6,8 @@ import threading
 from array import array as Array
 from operator import index
 
-cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int32_t, int64_t, uintptr_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memset
@@ -40,112 +38,10 @@ cdef extern from *:
     void* release_gil "PyEval_SaveThread"()
     void take_gil(void* state)
 
-cdef extern from "alignloss.h" nogil:
-    ctypedef enum alignloss_status:
-        ALIGNLOSS_OK
-        ALIGNLOSS_INVALID_ARGUMENT
-        ALIGNLOSS_UNAVAILABLE
-        ALIGNLOSS_INTERRUPTED
-
-    enum:
-        ALIGNLOSS_CTC
-        ALIGNLOSS_CTC_UNMERGED
-        ALIGNLOSS_RNNT
-        ALIGNLOSS_TDT
-        ALIGNLOSS_ARCS
-        ALIGNLOSS_FLOAT32
-        ALIGNLOSS_FLOAT64
-        ALIGNLOSS_FLOAT16
-        ALIGNLOSS_BFLOAT16
-        ALIGNLOSS_CPU
-        ALIGNLOSS_CUDA
-        ALIGNLOSS_NATIVE
-        ALIGNLOSS_CUDNN
-        ALIGNLOSS_GATHER
-        ALIGNLOSS_LATTICE
-        ALIGNLOSS_SCATTER
-        ALIGNLOSS_CLEAR
-
-    ctypedef struct alignloss_integers:
-        const void* data
-        int32_t is_int64
-        const char* name
-
-    ctypedef struct alignloss_list:
-        const int32_t* data
-        int64_t count
-
-    ctypedef struct alignloss_strides:
-        int64_t sample, frame, position
-
-    ctypedef struct alignloss_problem:
-        int32_t kind, dtype
-        int64_t samples, frames, positions, classes
-        const void* scores
-        alignloss_strides score_strides
-        int32_t from_log_probs
-        alignloss_integers targets, input_lengths, target_lengths
-        int32_t flat_targets, integers_on_device
-        int64_t flat_target_count, max_target_length
-        int64_t blank
-        int32_t zero_infinity
-        int64_t chunk_start, chunk_frames
-        const int64_t* row_nodes
-        int64_t rows
-        int32_t device, backend, threads
-        int64_t lattice_bytes
-        void* stream
-        int32_t (*should_stop)(void*) noexcept nogil
-
-    ctypedef struct alignloss_buffers:
-        void* loss
-        void* gradient
-        alignloss_strides gradient_strides
-        const void* scale
-        void* saved
-        size_t saved_bytes
-        void* workspace
-        size_t workspace_bytes
-        void* occupancy
-
-    ctypedef struct alignloss_alignment:
-        int64_t* path
-        void* frame_log_probs
-        void* log_prob
-        void* workspace
-        size_t workspace_bytes
-
-    alignloss_status alignloss_align_workspace_size(const alignloss_problem*, size_t*)
-    alignloss_status alignloss_align(const alignloss_problem*, const alignloss_alignment*)
-    alignloss_status alignloss_validate(const alignloss_problem*)
-    alignloss_status alignloss_saved_size(const alignloss_problem*, size_t*)
-    alignloss_status alignloss_workspace_size(const alignloss_problem*, size_t*)
-    alignloss_status alignloss_pass_workspace_size(
-        const alignloss_problem*, int32_t, const void*, size_t*
-    )
-    alignloss_status alignloss_compute(const alignloss_problem*, int32_t, const alignloss_buffers*)
-    alignloss_status alignloss_choose_backend(const alignloss_problem*, int32_t*, const char**)
-    alignloss_status alignloss_upload_integers(const int64_t*, int64_t, int64_t*, void*)
-    const char* alignloss_last_error()
-    alignloss_status alignloss_set_num_threads(int32_t)
-    int32_t alignloss_get_num_threads()
-    alignloss_status alignloss_instruction_set(const char**)
-    const char* alignloss_version()
-
-cdef extern from "core/options.h":
-    enum:
-        ALIGNLOSS_INTEGER
-        ALIGNLOSS_REAL
-
-    ctypedef struct alignloss_option:
-        int type
-        size_t offset
-
-    const alignloss_option* alignloss_find_option(const char*)
-
 CTC, CTC_UNMERGED, RNNT = ALIGNLOSS_CTC, ALIGNLOSS_CTC_UNMERGED, ALIGNLOSS_RNNT
 TDT, ARCS = ALIGNLOSS_TDT, ALIGNLOSS_ARCS
 CLEAR = ALIGNLOSS_CLEAR
+BLANK_LABELS_LIKE_OTHERS = ALIGNLOSS_BLANK_LABELS_LIKE_OTHERS
 GATHER, LATTICE, SCATTER = ALIGNLOSS_GATHER, ALIGNLOSS_LATTICE, ALIGNLOSS_SCATTER
 BACKENDS = {"native": ALIGNLOSS_NATIVE, "cudnn": ALIGNLOSS_CUDNN}
 DTYPES = {
@@ -236,13 +132,8 @@ cdef object set_option(alignloss_problem* problem, str name, value, error):
 cdef int64_t no_row = 0  # An empty array may have no address, and NULL would mean no map.
 
 
-@cython.final
 cdef class Problem:
     """An `alignloss_problem`. The caller keeps its arrays alive. Bad arguments raise `error`."""
-
-    cdef alignloss_problem c
-    cdef list kept_alive
-    cdef object error
 
     def __init__(
         self,
@@ -364,6 +255,17 @@ cdef class Problem:
     def validate(self):
         check(alignloss_validate(&self.c), self.error)
 
+    cpdef object admit_blank_labels(self, warn):
+        """Takes them as PyTorch does. If the host sees one, `warn` gets our objection to it."""
+        self.c.allow_blank_labels = 0
+        cdef bint objects = alignloss_validate(&self.c) != ALIGNLOSS_OK
+        objection = alignloss_last_error().decode(errors="replace") if objects else None
+        if objects or self.c.integers_on_device:  # Otherwise cuDNN can still take the batch.
+            self.c.allow_blank_labels = ALIGNLOSS_BLANK_LABELS_LIKE_OTHERS
+        if objects:
+            self.validate()
+            warn(objection)
+
     cpdef size_t saved_size(self) except? 0:
         cdef size_t size = 0
         check(alignloss_saved_size(&self.c, &size), self.error)
@@ -458,7 +360,28 @@ cdef class Problem:
         check(status, self.error)
 
 
-include "torch/_host.pxi"
+cpdef object check_sizes(tuple shape, tuple target_shape, bint cuda=False, error=ValueError):
+    """Refuses a problem past the limits, from its batch-major shape and before any copy is made."""
+    cdef alignloss_problem c
+    cdef size_t unused
+    memset(&c, 0, sizeof(c))
+    c.kind = ALIGNLOSS_RNNT if len(shape) == 4 else ALIGNLOSS_CTC
+    c.device = ALIGNLOSS_CUDA if cuda else ALIGNLOSS_CPU
+    c.samples, c.frames, c.positions, c.classes = shape[0], shape[1], shape[-2], shape[-1]
+    if len(target_shape) == 2 or (target_shape and target_shape[0] > 2**30):
+        c.max_target_length = target_shape[-1]
+    check(alignloss_saved_size(&c, &unused), error)
+
+
+def prepare_gpu(uintptr_t stream):
+    """Raises `Unavailable` if our kernels cannot run on the current GPU."""
+    cdef alignloss_problem c
+    memset(&c, 0, sizeof(c))
+    c.device, c.classes, c.stream = ALIGNLOSS_CUDA, 1, <void*>stream
+    cdef void* thread = release_gil()
+    cdef alignloss_status status = alignloss_prepare(&c)
+    take_gil(thread)
+    check(status)
 
 
 def upload_integers(uintptr_t values, int64_t count, uintptr_t destination, uintptr_t stream):

@@ -8,8 +8,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from . import _frameworks, _libraries
 
 with _frameworks.required("mindspore"):
@@ -156,7 +154,7 @@ def _check_options(blank: int, reduction: str, zero_infinity: bool, from_logits:
 
 def _check_is_tensor(name: str, value: Any) -> None:
     if not isinstance(value, ms.Tensor):
-        _refuse_masked(name, value)
+        _check_array(name, value)
         raise TypeError(f"{name} must be a Tensor")
 
 
@@ -181,18 +179,18 @@ def _as_inputs(
 
 
 @ops.constexpr(reuse_result=False, check=False)
-def _refuse_masked(name: str, values: Any) -> None:
-    if isinstance(values, np.ma.MaskedArray):
-        raise _InputError(_frameworks.masked(name))
+def _check_array(name: str, values: Any) -> None:
+    if objection := _frameworks.objection_to_array(name, values):
+        raise _InputError(objection)
 
 
 def _as_numbers(name: str, values: Any) -> ms.Tensor:
     """Widens to a type that the kernels take, and leaves checking the values to them."""
     if not isinstance(values, ms.Tensor):
-        _refuse_masked(name, values)
+        _check_array(name, values)
         values = ms.Tensor(values)
     if values.dtype not in (ms.int32, ms.int64, ms.float32, ms.float64):
-        values = values.astype(ms.float64)
+        values = values.astype(ms.float64 if values.is_floating_point() else ms.int64)
     return values
 
 

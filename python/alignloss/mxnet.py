@@ -18,7 +18,7 @@ _TESTED_VERSION = "1.9.1"
 _lock = threading.Lock()
 
 
-def install(*, backend: str = "cudnn", strict: bool = False) -> None:
+def install(*, backend: str = "cudnn", strict: bool = False, zero_infinity: bool = False) -> None:
     """Switches `CTCLoss` to our kernels, for the whole process.
 
     Call it before binding an executor or running a hybridized block: those made earlier keep stock.
@@ -28,13 +28,14 @@ def install(*, backend: str = "cudnn", strict: bool = False) -> None:
             kernels the rest. "native" always uses ours.
         strict: A label that is the blank raises `ValueError`. Otherwise it is accepted, as in
             stock, with one warning.
+        zero_infinity: A sample with no alignment costs 0, as in stock. Otherwise it costs `inf`.
     """
     if backend not in _binding.BACKENDS:
         raise ValueError(f"backend is {backend!r}, but must be 'native' or 'cudnn'")
     with _lock:
         hook = _hook()
         _switch(hook, installed=True)
-        hook.alignloss_mxnet_set_strict(bool(strict))
+        hook.alignloss_mxnet_set_options(bool(strict), bool(zero_infinity))
         if _serves_gpus(hook):
             hook.alignloss_mxnet_set_backend(_binding.BACKENDS[backend])
         elif _mxnet_has_cuda():

@@ -9,8 +9,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from . import _frameworks, _libraries
 
 with _frameworks.required("tensorflow"):
@@ -152,7 +150,7 @@ def rnnt_loss(
 def _batch_major_ctc(
     labels: Any, logits: Any, label_length: Any, logit_length: Any, blank: int
 ) -> tf.Tensor:
-    """For Keras, whose loss is float32 or wider."""
+    """For Keras, whose loss is float32 or wider, and whose labels may be the blank."""
     arguments = (
         labels,
         _as_logits(logits, 3),
@@ -160,7 +158,12 @@ def _batch_major_ctc(
         _as_numbers("output_length", logit_length),
     )
     return _loss(
-        _ops.alignloss_ctc_loss, *arguments, blank, time_major=False, length_name="output_length"
+        _ops.alignloss_ctc_loss,
+        *arguments,
+        blank,
+        time_major=False,
+        allow_blank_labels=True,
+        length_name="output_length",
     )
 
 
@@ -221,8 +224,8 @@ def _as_tensor(name: str, values: Any) -> tf.Tensor:
         return values
     if values is None:
         raise _InputError(None, None, f"{name} is None, but is required here")
-    if isinstance(values, np.ma.MaskedArray):
-        raise _InputError(None, None, _frameworks.masked(name))
+    if objection := _frameworks.objection_to_array(name, values):
+        raise _InputError(None, None, objection)
     return tf.convert_to_tensor(values)
 
 
@@ -266,7 +269,12 @@ def _register_gradient(name: str, gradient_op: Callable[..., Any], *attributes: 
 
 
 _register_gradient(
-    "AlignlossCtcLoss", _ops.alignloss_ctc_loss_grad, "blank_index", "time_major", "merge_repeated"
+    "AlignlossCtcLoss",
+    _ops.alignloss_ctc_loss_grad,
+    "blank_index",
+    "time_major",
+    "merge_repeated",
+    "allow_blank_labels",
 )
 _register_gradient("AlignlossRnntLoss", _ops.alignloss_rnnt_loss_grad, "blank_index")
 tf.no_gradient("AlignlossPadSparseLabels")

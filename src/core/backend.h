@@ -32,6 +32,8 @@ class Backend {
                               bool accumulate) const = 0;
   virtual void copy(const Problem& problem, void* to, const void* from, size_t bytes) const = 0;
 
+  virtual void prepare(const Problem&) const {}
+
   // Returns the workspace that it needs, and aligns if there is an `out`.
   virtual size_t align(const Problem&, const alignloss_alignment* /*out*/) const {
     fail(ALIGNLOSS_INVALID_ARGUMENT, "forced alignment takes only ALIGNLOSS_CTC on ALIGNLOSS_CPU");
@@ -48,7 +50,7 @@ class Backend {
 
 // Raise the first number with any change to Backend. The others follow the structs.
 constexpr uint64_t kBackendVersion =
-    uint64_t{3} << 32 | sizeof(Problem) << 16 | sizeof(alignloss_buffers);
+    uint64_t{4} << 32 | sizeof(Problem) << 16 | sizeof(alignloss_buffers);
 
 }  // namespace alignloss
 

@@ -45,6 +45,9 @@ struct Problem : alignloss_problem {
     if (label >= tokens) return label == wildcard;
     return label >= 0 && (label != blank || allow_blank_labels);
   }
+  ALIGNLOSS_HOST_DEVICE bool blank_labels_follow_a_blank() const {
+    return allow_blank_labels == ALIGNLOSS_BLANK_LABELS_AFTER_A_BLANK;
+  }
 
   ALIGNLOSS_HOST_DEVICE int64_t nodes() const { return samples * frames * positions; }
   ALIGNLOSS_HOST_DEVICE int64_t stored_rows() const {

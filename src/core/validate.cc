@@ -21,7 +21,7 @@ void require_dimension(const char* name, int64_t size, int64_t least) {
           ", but must be from ", least, " to ", kMaxDimension);
 }
 
-void require_choice(const char* name, int32_t value, int32_t last) {
+void require_choice(const char* name, int64_t value, int64_t last) {
   require(value >= 0 && value <= last, name, " is ", value, ", but must be from 0 to ", last);
 }
 
@@ -123,6 +123,7 @@ Problem resolve(const alignloss_problem& description, const Spec& spec, int defa
   require_choice("dtype", p.dtype, ALIGNLOSS_BFLOAT16);
   require_choice("device", p.device, ALIGNLOSS_CUDA);
   require_choice("backend", p.backend, ALIGNLOSS_CUDNN);
+  require_choice("allow_blank_labels", p.allow_blank_labels, ALIGNLOSS_BLANK_LABELS_LIKE_OTHERS);
   require(p.threads >= 0, "threads is ", p.threads, ", but must not be negative");
   require(p.lattice_bytes >= 0, "lattice_bytes is ", p.lattice_bytes, ", but must not be negative");
   require(p.device != ALIGNLOSS_CPU || !p.integers_on_device,

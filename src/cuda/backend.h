@@ -17,6 +17,7 @@ class CudaBackend : public Backend {
   ~CudaBackend() = default;
 
   static void require_countable_rows(const Problem& problem);
+  static void require_kernels_to_launch(void* stream);
 };
 
 // Each loss defines its own, in src/losses/<name>/cuda.cu.

@@ -100,6 +100,11 @@ class Pipeline final : public CudaBackend {
                        [](const auto& stages) { return stages.workspace_size(); });
   }
 
+  void prepare(const Problem& problem) const override {
+    require_kernels_to_launch(problem.stream);
+    self_check_.precede(problem);
+  }
+
   void compute(const Problem& problem, int stages,
                const alignloss_buffers& buffers) const override {
     self_check_.precede(problem);

@@ -11,8 +11,8 @@
 
 namespace alignloss::cuda {
 
-// For the batch that self_check.cu makes up. tests/python/test_cuda_self_check.py derives both
-// figures from the reference.
+// For the batch that self_check.cu makes up. tests/python/numpy/test_cuda_self_check.py derives
+// both figures from the reference.
 struct KnownAnswer {
   alignloss_kind kind;
   const Spec& spec;
@@ -31,7 +31,7 @@ class SelfCheck {
 
  private:
   template <typename Score>
-  void run(const Problem& first_use, int device) const;
+  void run(const Problem& first_use, int device, bool is_spread) const;
 
   const Backend& backend_;
   const KnownAnswer answer_;

@@ -49,6 +49,9 @@ class Courier {
 
 }  // namespace
 
+// Unlike the self check, an empty parcel can be sent while a graph is being captured.
+void CudaBackend::require_kernels_to_launch(void* stream) { launch(unpack, 1, 1, stream, {}); }
+
 void CudaBackend::upload(const int64_t* values, int64_t count, int64_t* destination,
                          void* stream) const {
   Courier courier(destination, stream);

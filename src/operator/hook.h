@@ -33,6 +33,18 @@ inline std::string to_string(const Shape& shape) {
   return "(" + text + (shape.size() == 1 ? ",)" : ")");
 }
 
+constexpr char kLengthsAreShares[] =
+    " is floating point and at most 1 throughout, like SpeechBrain's relative lengths, but must "
+    "count frames. Multiply shares by the number of frames and round them, and pass integers";
+
+// For floating-point input lengths. A share of 1 would otherwise be read as one frame.
+template <typename LengthOf>
+void refuse_shares(const char* name, int64_t samples, int64_t frames, LengthOf length_of) {
+  double longest = 0;
+  for (int64_t n = 0; n < samples; ++n) longest = std::max(longest, length_of(n));
+  require(frames <= 1 || longest == 0 || longest > 1, name, kLengthsAreShares);
+}
+
 // A dense, row-major array, under the name that the framework's users know it by.
 struct Tensor {
   const char* name;
@@ -54,12 +66,16 @@ struct Tensor {
 
   bool holds_integers() const { return type == Type::kInt32 || type == Type::kInt64; }
 
+  double real_number(int64_t index) const {
+    require(type == Type::kFloat32 || type == Type::kFloat64, name, " must hold whole numbers");
+    return type == Type::kFloat32 ? static_cast<const float*>(data)[index]
+                                  : static_cast<const double*>(data)[index];
+  }
+
   int64_t whole_number(int64_t index, int64_t sample) const {
     if (type == Type::kInt32) return static_cast<const int32_t*>(data)[index];
     if (type == Type::kInt64) return static_cast<const int64_t*>(data)[index];
-    require(type == Type::kFloat32 || type == Type::kFloat64, name, " must hold whole numbers");
-    const double value = type == Type::kFloat32 ? static_cast<const float*>(data)[index]
-                                                : static_cast<const double*>(data)[index];
+    const double value = real_number(index);
     require(value == std::trunc(value) && std::abs(value) < 0x1p63, name, ": sample ", sample,
             " has the value ", value, ", which is not a whole number within 64 bits");
     return value;
@@ -109,8 +125,9 @@ class Batch {
         const Tensor& input_lengths, const Tensor& target_lengths) {
     problem.kind = kind;
     describe_scores(order, scores);
-    problem.input_lengths = describe_lengths(input_lengths, converted_input_lengths_);
-    problem.target_lengths = describe_lengths(target_lengths, converted_target_lengths_);
+    problem.input_lengths =
+        describe_lengths(input_lengths, problem.frames, converted_input_lengths_);
+    problem.target_lengths = describe_lengths(target_lengths, 0, converted_target_lengths_);
     describe_targets(targets, target_lengths);
   }
   Batch(const Batch&) = delete;
@@ -143,10 +160,13 @@ class Batch {
     problem.score_strides = {time_major ? inner : outer, time_major ? outer : inner, shape.back()};
   }
 
-  alignloss_integers describe_lengths(const Tensor& lengths, Converted& converted) const {
+  alignloss_integers describe_lengths(const Tensor& lengths, int64_t frames,
+                                      Converted& converted) const {
     lengths.require_shape(lengths.shape == Shape{problem.samples}, "(", problem.samples,
                           ",) to match the batch");
     if (lengths.holds_integers()) return {lengths.data, lengths.type == Type::kInt64, lengths.name};
+    refuse_shares(lengths.name, problem.samples, frames,
+                  [&](int64_t n) { return lengths.real_number(n); });
     for (int64_t n = 0; n < problem.samples; ++n) converted.push_back(lengths.whole_number(n, n));
     return {converted.data(), true, lengths.name};
   }

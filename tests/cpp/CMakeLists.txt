@@ -12,11 +12,6 @@ foreach(isa baseline avx2 avx512)
   endif()
 endforeach()
 
-# It finds the released header beside it, ahead of today's.
-add_executable(released_program ../released/program.c)
-target_link_libraries(released_program PRIVATE alignloss m)
-add_test(NAME released_program COMMAND released_program)
-
 add_executable(threads threads.cc)
 target_link_libraries(threads PRIVATE alignloss Threads::Threads)
 add_test(NAME threads COMMAND threads)

@@ -46,4 +46,4 @@ def send_tensors_to_the_shim(monkeypatch):
     """Makes `alignloss.torch` give CPU tensors to the CUDA backend."""
     on_shim = functools.partial(_binding.Problem, cuda=True, stream=device().reset().stream)
     monkeypatch.setattr(_binding, "Problem", on_shim)
-    monkeypatch.setattr("alignloss.torch._loss._on_host", lambda *arguments: None)
+    monkeypatch.setattr("alignloss.torch._autograd.host.describe", lambda *arguments: None)

@@ -68,6 +68,17 @@ class Machine:
         nvcc.write_text(f"#!/bin/sh\n{script}\n")
         nvcc.chmod(0o755)
 
+    def add_driver(self, cuda):
+        """Returns the environment that has it. With None it does not load, and hides a real one."""
+        driver = self.folder / "libcuda.so.1"
+        driver.touch()
+        if cuda:
+            source = f"int cuDriverGetVersion(int* v) {{ *v = {cuda}; return 0; }}"
+            subprocess.run(
+                ["cc", "-shared", "-xc", "-", "-o", driver], input=source.encode(), check=True
+            )
+        return {"LD_LIBRARY_PATH": str(self.folder)}
+
     def call(self, hook, before="", **environment):
         return subprocess.run(
             [sys.executable, "-c", f"{before}\nimport backend; print(backend.{hook})"],
@@ -135,23 +146,36 @@ def test_cmake_alone_stops_on_windows_too(tmp_path):
     assert "does not build on Windows" in result.stderr
 
 
+def test_a_driver_too_old_for_every_toolkit_is_told_what_would_work(machine):
+    machine.add_nvcc(reporting("13.0"))
+    result = machine.call("build_wheel('dist')", **machine.add_driver(12040))
+    assert result.returncode == 0, result.stdout
+    assert "driver runs CUDA 12 at most, and no toolkit for it was found" in result.stdout
+    assert "install a CUDA 12 toolkit" in result.stdout
+    assert "the build with" not in result.stdout
+
+
+@needs_nvcc
+def test_a_toolkit_that_was_asked_for_builds_but_says_that_the_driver_is_too_old(machine):
+    machine.add_nvcc(f'exec {NVCC} "$@"')
+    result = machine.call("build_wheel('dist')", ALIGNLOSS_CUDA="1", **machine.add_driver(10020))
+    assert result.returncode == 0, result.stdout
+    assert "driver runs CUDA 10 at most, and cannot run what" in result.stdout
+
+
 @pytest.mark.parametrize(
-    ("has_driver", "environment", "takes_nvcc"),
+    ("driver", "environment", "takes_nvcc"),
     [
-        (False, {}, False),
-        (False, {"ALIGNLOSS_CUDA": "1"}, True),
-        (True, {}, True),
-        (True, {"ALIGNLOSS_CUDA": "0"}, False),
-        (True, {"CUDACXX": "nvcc"}, False),
+        (None, {}, False),
+        (None, {"ALIGNLOSS_CUDA": "1"}, True),
+        (13000, {}, True),
+        (12080, {}, False),
+        (13000, {"ALIGNLOSS_CUDA": "0"}, False),
+        (13000, {"CUDACXX": "nvcc"}, False),
     ],
 )
-def test_when_nvcc_is_a_build_requirement(machine, has_driver, environment, takes_nvcc):
-    driver = machine.folder / "libcuda.so.1"
-    driver.touch()  # Does not load, and hides a real one.
-    if has_driver:
-        subprocess.run(["cc", "-shared", "-xc", os.devnull, "-o", driver], check=True)
-    result = machine.call(
-        "get_requires_for_build_wheel()", LD_LIBRARY_PATH=str(machine.folder), **environment
-    )
+def test_when_nvcc_is_a_build_requirement(machine, driver, environment, takes_nvcc):
+    environment = environment | machine.add_driver(driver)
+    result = machine.call("get_requires_for_build_wheel()", **environment)
     assert result.returncode == 0, result.stdout
     assert ("cuda-toolkit[nvcc" in result.stdout) == takes_nvcc

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import reference
-from .._scores import Array
+from .._numpy.arrays import Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,9 +50,11 @@ def _draw(kind: str, frames: int, samples: int, classes: int, labels: int, **opt
 
 TIMED = _draw("ctc", 150, 16, 28, 40)
 # Short and long rows take different kernels, as do lattices narrower and wider than a warp.
-CASES = [
+CASES = (
     TIMED,
     _draw("ctc", 30, 3, 1031, 5),
     _draw("rnnt", 20, 3, 28, 35),
     _draw("rnnt", 9, 2, 1031, 3),
-]
+    _draw("tdt", 20, 3, 28, 35, durations=(0, 1, 2, 4), sigma=0.05),
+    _draw("tdt", 9, 2, 1031, 3, durations=(0, 1, 3)),
+)

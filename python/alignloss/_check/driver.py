@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._scores import Array
+from .._numpy.arrays import Array
 
 
 class DriverError(RuntimeError):

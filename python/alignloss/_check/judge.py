@@ -14,7 +14,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from .. import _binding
-from .cases import CASES, TIMED
+from . import FRAMEWORKS
+from .cases import TIMED
 from .routes import CannotRun, Route, Step
 from .rows import MARK, Row
 
@@ -23,9 +24,15 @@ _SECONDS_TIMED = 0.1
 
 def judge_module(name: str, gpus: list[int]) -> Iterator[Row]:
     try:
-        module = importlib.import_module(f"{__package__}.routes.{name}")
+        if name in FRAMEWORKS:
+            importlib.import_module(name)
     except Exception as error:  # A framework that does not load gives no wrong answer.
         yield Row(name, "", f"not run: {_summary(error)}")
+        return
+    try:
+        module = importlib.import_module(f"{__package__}.routes.{name}")
+    except Exception as error:
+        yield Row(name, "", f"FAILED: our front end does not load: {_summary(error)}")
         return
     for route in module.routes(gpus):
         try:
@@ -40,7 +47,7 @@ def judge_module(name: str, gpus: list[int]) -> Iterator[Row]:
 
 def judge(route: Route) -> Row:
     errors, wrong = [], []
-    for case in (case for case in CASES if case.kind in route.kinds):
+    for case in (case for case in route.cases if case.kind in route.kinds):
         loss, gradient = route.fetch(case, *route.ours(case)())
         errors.append(np.abs(gradient - case.answer[1]).max())
         is_loss_right = np.allclose(loss, case.answer[0], 1e-6, route.tolerance)

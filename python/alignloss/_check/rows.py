@@ -6,7 +6,7 @@ import dataclasses
 
 # Starts a row on its way between processes, among whatever a framework prints.
 MARK = "alignloss row: "
-_LAYOUT = "{:22}{:14}{:14}{:>8}{:>9}{:>10}  {}"
+_LAYOUT = "{:22}{:16}{:14}{:>8}{:>9}{:>10}  {}"
 HEADER = _LAYOUT.format("through", "device", "losses", "error", "ours ms", "stock ms", "result")
 
 
@@ -30,7 +30,7 @@ class Row:
 
     def __str__(self) -> str:
         if self.error is None:
-            return f"{self.through:22}{self.device:14}{self.result}"
+            return f"{self.through:22}{self.device:16}{self.result}"
         times = (self.our_milliseconds, self.stock_milliseconds)
         figures = (f"{self.error:.0e}", *("" if ms is None else f"{ms:.3f}" for ms in times))
         return _LAYOUT.format(self.through, self.device, self.losses, *figures, self.result)

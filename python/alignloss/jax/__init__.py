@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from .. import _binding, _frameworks
+from .._numpy.options import as_durations
 
 with _frameworks.required("jax"):
     import jax
     import jax.numpy as jnp
 
     from . import _derivatives
-    from ._handler import BAD_LABEL, BAD_PADDING, Batch, Loss
+    from ._handler import BAD_LABEL, BAD_PADDING, SHARES, Batch, Loss
 
 __all__ = ["ctc_loss", "rnnt_loss", "tdt_loss"]
 
@@ -111,14 +112,24 @@ def tdt_loss(
 def _ctc_loss_of_lengths(
     logits: Any, logit_lengths: Any, labels: Any, label_lengths: Any, blank: int
 ) -> jax.Array:
-    """For Keras."""
-    loss = Loss(_binding.CTC, _CTC_AXES, operator.index(blank), has_paddings=False)
+    """For Keras, whose labels may be the blank."""
+    options = (("allow_blank_labels", _binding.BLANK_LABELS_LIKE_OTHERS),)
+    loss = Loss(_binding.CTC, _CTC_AXES, operator.index(blank), options, has_paddings=False)
     return _run(_of_lengths, loss, _LOG_EPSILON, logits, logit_lengths, labels, label_lengths)
 
 
-def _serves_default_device() -> bool:
+@functools.cache
+def _obstacle_on_default_device() -> str | None:
     client = jax.devices()[0].client
-    return client.platform == "cpu" or "cuda" in client.platform_version
+    if client.platform == "cpu":
+        return None
+    if "cuda" not in client.platform_version:
+        return "it serves only JAX's CPU and CUDA devices"
+    try:
+        _binding.prepare_gpu(0)
+    except _binding.Unavailable as error:
+        return str(error)
+    return None
 
 
 def _run(compiled: Callable[..., Any], loss: Loss, log_epsilon: Any, *arguments: Any) -> jax.Array:
@@ -136,8 +147,8 @@ def _run(compiled: Callable[..., Any], loss: Loss, log_epsilon: Any, *arguments:
 
 
 def _as_array(name: str, value: Any) -> Any:
-    if isinstance(value, np.ma.MaskedArray):
-        raise _InputError(_frameworks.masked(name))
+    if objection := _frameworks.objection_to_array(name, value):
+        raise _InputError(objection)
     return value if isinstance(value, (jax.Array, np.ndarray)) else jnp.asarray(value)
 
 
@@ -178,7 +189,10 @@ def _of_lengths(
         return jnp.where((whole == lengths) & (whole >= 0), whole, BAD_PADDING)
 
     _check_logits_and_labels(loss, logits, labels)
-    logit_lengths = as_integers("output_length", logit_lengths)
+    are_shares: Any = False
+    if jnp.issubdtype(logit_lengths.dtype, jnp.floating) and logits.shape[1] > 1:
+        are_shares = (logit_lengths.max(initial=0) <= 1) & (logit_lengths > 0)
+    logit_lengths = jnp.where(are_shares, SHARES, as_integers("output_length", logit_lengths))
     label_lengths = as_integers("target_length", label_lengths)
     used_frames = jnp.arange(logits.shape[1]) < logit_lengths[:, None]
     return _of_batch(loss, log_epsilon, logits, labels, logit_lengths, label_lengths, used_frames)
@@ -225,7 +239,7 @@ def _check_shape(name: str, array: jax.Array, wanted: tuple[int, ...]) -> None:
 
 
 def _whole_numbers(name: str, values: Any) -> tuple[int, ...]:
-    array = np.asarray(values)
+    array = np.asarray(as_durations(values, _InputError))
     is_list = array.ndim == 1 and array.dtype.kind in "iuf"
     if not is_list or not ((np.abs(array) < 2**31) & (array == np.trunc(array))).all():
         raise _InputError(f"{name} is {values!r}, but must be a list of whole numbers in 32 bits")

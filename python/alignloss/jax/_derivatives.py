@@ -18,7 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .. import _binding
-from .._hessian import ctc_hessian_product
+from .._numpy.hessian import ctc_hessian_product
 from . import _handler
 from ._handler import Batch, Loss
 
@@ -127,19 +127,26 @@ def _costs_and_slopes(loss: Loss, logits: jax.Array, batch: Batch, direction: ja
     return costs, rows.sum(tuple(range(1, rows.ndim)))
 
 
-def _hessian_on_host(blank: int, logits: Any, batch: Batch, direction: Any) -> Any:
+def _hessian_on_host(loss: Loss, logits: Any, batch: Batch, direction: Any) -> Any:
     labels, logit_lengths, label_lengths, used_frames = map(np.asarray, batch)
     places = np.arange(len(labels))[:, None], np.argsort(~used_frames, axis=1, kind="stable")
     scores, vector = (np.asarray(array, np.float64)[places] for array in (logits, direction))
     product = np.empty(logits.shape, logits.dtype)
     product[places] = ctc_hessian_product(
-        scores, vector, labels, logit_lengths, label_lengths, blank=blank, layout="NTC"
+        scores,
+        vector,
+        labels,
+        logit_lengths,
+        label_lengths,
+        blank=loss.blank,
+        layout="NTC",
+        allow_blank_labels="allow_blank_labels" in dict(loss.options),
     )
     return product
 
 
 def _lower_hessian(loss: Loss, logits: jax.Array, batch: Batch, direction: jax.Array) -> Any:
-    on_host = functools.partial(_hessian_on_host, loss.blank)
+    on_host = functools.partial(_hessian_on_host, loss)
     result = jax.ShapeDtypeStruct(logits.shape, logits.dtype)
     return [jax.pure_callback(on_host, result, logits, batch, direction)]
 

@@ -15,7 +15,8 @@ from .. import _libraries
 
 TARGET = "alignloss_loss"
 # Lengths that the handler reports as errors.
-BAD_PADDING, BAD_LABEL = -1, -2
+BAD_PADDING, BAD_LABEL, SHARES = -1, -2, -3
+_ATTRIBUTE_TYPES: dict[type, Any] = {int: np.int64, float: np.float64, tuple: np.int32}
 
 
 class Loss(NamedTuple):
@@ -65,10 +66,7 @@ def _call(loss: Loss, logits: jax.Array, batch: Batch, scale: Any, gaps: jax.Arr
         inputs.append(gaps)
     # Arrays stand for the results, as they also tell shard_map how each varies over the mesh.
     costs = jnp.zeros_like(batch.logit_lengths, jnp.promote_types(logits.dtype, jnp.float32))
-    options = {
-        name: np.array(value, np.int32) if isinstance(value, tuple) else np.float64(value)
-        for name, value in loss.options
-    }
+    options = {name: _ATTRIBUTE_TYPES[type(value)](value) for name, value in loss.options}
     return jax.ffi.ffi_call(TARGET, [costs, logits] if scale else [costs])(
         *inputs,
         kind=np.int64(loss.kind),
@@ -88,9 +86,12 @@ def _register() -> None:
             f"alignloss.jax needs jaxlib {built_for} or later, but {jaxlib.__version__} is "
             f"installed: pip install 'jax>={built_for}'"
         )
-    for platform in ("cpu", "CUDA"):
-        handler = jax.ffi.pycapsule(library[f"{TARGET}_{platform.lower()}"])
-        jax.ffi.register_ffi_target(TARGET, handler, platform=platform)
+    cpu, cuda, first_use = (
+        jax.ffi.pycapsule(library[f"{TARGET}_{name}"])
+        for name in ("cpu", "cuda", "cuda_initialize")
+    )
+    jax.ffi.register_ffi_target(TARGET, cpu, platform="cpu")
+    jax.ffi.register_ffi_target(TARGET, {"initialize": first_use, "execute": cuda}, platform="CUDA")
 
 
 def _release(version: str) -> list[int]:

@@ -5,11 +5,11 @@ from .. import _frameworks
 with _frameworks.required("torch"):
     from ._align import TokenSpan, forced_align, merge_tokens
     from ._ctc import CTCLoss, ctc_backend, ctc_loss
-    from ._install import install, uninstall
-    from ._joint import joint_rnnt_loss
+    from ._fused.joint import joint_rnnt_loss
+    from ._fused.linear_ctc import linear_ctc_loss
+    from ._fused.linear_rnnt import linear_rnnt_loss
     from ._lattice import lattice_loss
-    from ._linear_ctc import linear_ctc_loss
-    from ._linear_rnnt import linear_rnnt_loss
+    from ._patch.install import install, uninstall
     from ._rnnt import RNNTLoss, rnnt_loss
     from ._tdt import TDTLoss, tdt_loss
 

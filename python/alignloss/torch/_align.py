@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._align import align
-from .._labels import Labels
-from .._scores import as_scores
-from . import _arguments, _errors
-from ._arguments import Lengths
-from ._integers import as_array
-from ._tracing import traceable
+from .._numpy.align import align
+from .._numpy.arrays import as_scores
+from .._numpy.labels import Labels
+from .._numpy.options import wildcard_options
+from ._autograd.torchscript import traceable
+from ._core import arguments
+from ._core.arguments import Lengths
+from ._core.errors import ArgumentError, translated
+from ._core.integers import as_array
 
 
 @traceable
@@ -33,7 +35,7 @@ def forced_align(
     Returns each frame's class and its log-probability, both (N, T). Padded frames get -1 and 0; a
     sample with no alignment gets -1 and `-inf`, and a warning. CUDA tensors are aligned on the CPU.
     """
-    options = _arguments.wildcard_options(wildcard, wildcard_log_prob)
+    options = wildcard_options(wildcard, wildcard_log_prob, ArgumentError)
     labels = (targets, input_lengths, target_lengths)
     path, scores, unaligned = best_paths(log_probs, labels, blank, **options)
     if unaligned:
@@ -54,12 +56,12 @@ def best_paths(
 ) -> tuple[Tensor, Tensor, list[int]]:
     """Also lists the samples that have no alignment."""
     targets = labels[0]
-    _arguments.check_scores("log_probs", log_probs, (3,), "(N, T, C)")
-    _arguments.check_tensor("targets", targets)
-    frames, counts = (None if x is None else as_array(_arguments.as_lengths(x)) for x in labels[1:])
-    with _errors.translated():
+    arguments.check_scores("log_probs", log_probs, (3,), "(N, T, C)")
+    arguments.check_labels(labels, log_probs.shape, on_gpu=False)
+    frames, counts = (None if x is None else as_array(arguments.as_lengths(x)) for x in labels[1:])
+    with translated():
         batch = as_scores(as_array(log_probs), "NTC")
-        integers = Labels(len(batch), as_array(targets), frames, counts)
+        integers = Labels(batch.shape, as_array(targets), frames, counts)
         options.update(from_logits=False, threads=torch.get_num_threads())
         alignment = align(batch, integers, blank, **options)
     path_type = torch.int32 if targets.dtype == torch.int32 else torch.int64
@@ -89,9 +91,14 @@ def merge_tokens(tokens: Tensor, scores: Tensor, blank: int = 0) -> list[TokenSp
     Takes one sample of `forced_align`'s results. The blank and -1, for padding, get no span.
     """
     if tokens.dim() != 1 or tokens.shape != scores.shape:
-        raise _errors.ArgumentError(
+        raise ArgumentError(
             f"tokens and scores have shapes {tuple(tokens.shape)} and {tuple(scores.shape)}, "
             "but must both be (T,)"
+        )
+    if blank < 0:
+        raise ArgumentError(
+            f"blank is {blank}, but must be its class counted from 0, as merge_tokens cannot know "
+            "how many classes there are"
         )
     runs, lengths = tokens.cpu().unique_consecutive(return_counts=True)
     values = as_array(scores).astype(np.float64)

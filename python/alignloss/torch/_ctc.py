@@ -5,12 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _binding, _hessian
-from . import _arguments
-from ._arguments import Lengths
-from ._loss import Loss
-from ._problem import Problem
-from ._tracing import traceable
+from .. import _binding
+from .._numpy.hessian import ctc_hessian_product
+from .._numpy.options import wildcard_options
+from ._autograd.routes import Loss
+from ._autograd.torchscript import traceable
+from ._core import arguments
+from ._core.arguments import GivenLabels, Lengths
+from ._core.errors import ArgumentError
+from ._core.problem import Problem, batch_major
 
 LOSS = Loss(
     "ctc_loss",
@@ -19,7 +22,7 @@ LOSS = Loss(
     "float wildcard_log_prob=0.0, bool allow_blank_labels=False",
     scores=("log_probs", "(T, N, C) or (T, C)"),
     mean_per_label=True,
-    hessian=lambda *arrays, zero_infinity, backend, **options: _hessian.ctc_hessian_product(
+    hessian=lambda *arrays, zero_infinity, backend, **options: ctc_hessian_product(
         *arrays, **options
     ),
 )
@@ -55,8 +58,28 @@ def ctc_loss(
         "backend": backend,
     }
     if wildcard is not None:
-        options |= _arguments.wildcard_options(wildcard, wildcard_log_prob)
+        options |= wildcard_options(wildcard, wildcard_log_prob, ArgumentError)
     return LOSS.compute(log_probs, (targets, input_lengths, target_lengths), reduction, options)
+
+
+def ctc_loss_with_blank_labels(
+    scores: Tensor,
+    labels: GivenLabels,
+    blank: int,
+    reduction: str,
+    zero_infinity: bool,
+    *,
+    from_logits: bool,
+    recompute: bool = False,
+) -> Tensor:
+    """For the drop-ins whose original lets a label be the blank. The first gets a warning."""
+    options: dict[str, Any] = {
+        "blank": blank,
+        "from_logits": from_logits,
+        "zero_infinity": zero_infinity,
+    }
+    options |= {"backend": "native", "allow_blank_labels": True}
+    return LOSS.compute(scores, labels, reduction, options, recompute)
 
 
 def ctc_backend(
@@ -70,10 +93,12 @@ def ctc_backend(
     backend: str = "cudnn",
 ) -> tuple[str, str]:
     """The backend that `ctc_loss` trains with on these arguments, and the reason in words."""
-    _arguments.check_tensor("targets", targets)
-    labels = (targets, _arguments.as_lengths(input_lengths), _arguments.as_lengths(target_lengths))
+    scores, labels = LOSS.batched(log_probs), (targets, input_lengths, target_lengths)
+    arguments.check_labels(labels, batch_major(scores.shape), scores.is_cuda)
     options: dict[str, Any] = {"blank": blank, "from_logits": from_logits, "backend": backend}
-    return Problem(_binding.CTC, LOSS.batched(log_probs), labels, **options).choose_backend()
+    return Problem(
+        _binding.CTC, scores, arguments.as_own_tensors(labels), **options
+    ).choose_backend()
 
 
 class CTCLoss(torch.nn.Module):
@@ -91,7 +116,7 @@ class CTCLoss(torch.nn.Module):
         wildcard_log_prob: float = -0.7,
     ) -> None:
         super().__init__()
-        _arguments.check_reduction(reduction)
+        arguments.check_reduction(reduction)
         self.blank = blank
         self.reduction = reduction
         self.zero_infinity = zero_infinity

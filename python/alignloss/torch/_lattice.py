@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from .._binding import ARCS, GATHER, LATTICE, SCATTER
-from .._lattice import Steps, flat_steps
-from . import _arguments, _errors, _ops
-from ._arguments import Lengths
-from ._problem import Problem, real_type
+from .._numpy.options import Steps, flat_steps
+from ._autograd.operators import only, operator
+from ._core import arguments
+from ._core.arguments import Lengths
+from ._core.errors import ArgumentError
+from ._core.problem import Problem, real_type
 
 
 def lattice_loss(
@@ -21,16 +23,17 @@ def lattice_loss(
     target_lengths: Lengths | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`alignloss.lattice_loss` on the CPU or a GPU. Only the loss is differentiable."""
-    _arguments.check_scores("scores", scores, (4,), "(N, T, U + 1, A)")
+    arguments.check_scores("scores", scores, (4,), "(N, T, U + 1, A)")
     samples, frames, positions, arcs = scores.shape
-    try:
-        flat = flat_steps(steps, arcs)
-    except ValueError as error:
-        raise _errors.ArgumentError(*error.args) from None
+    flat = flat_steps(steps, arcs, ArgumentError)
+    no_targets = scores.new_empty(0)
+    arguments.check_labels(
+        (no_targets, input_lengths, target_lengths), scores.shape, scores.is_cuda
+    )
     lengths = (
         torch.full((samples,), most, device=scores.device)
         if given is None
-        else _arguments.as_lengths(given)
+        else arguments.as_lengths(given)
         for given, most in ((input_lengths, frames), (target_lengths, positions - 1))
     )
     shape = [samples, frames, positions]
@@ -72,14 +75,16 @@ def _differentiate(ctx: Any, upstream: Tensor | None, of_occupancy: Tensor | Non
     if of_occupancy is not None:  # Callers get it detached, so this is a second backward pass.
         raise RuntimeError("the lattice has no second derivative")
     if upstream is None:
-        return (None,) * 6
+        return only(ctx)
     (occupancy,) = ctx.saved_tensors
     samples = upstream.shape[0]  # `len` would fix the batch size in a compiled graph.
     by_sample = occupancy.reshape(samples, occupancy.numel() // max(samples, 1))
-    return (by_sample * -upstream[:, None]).view(occupancy.shape), *(None,) * 5
+    # An arc that no path takes has no gradient, even if the upstream one is infinite.
+    scale = torch.where((by_sample != 0) | upstream.isfinite()[:, None], -upstream[:, None], 0)
+    return only(ctx, (by_sample * scale).view(occupancy.shape))
 
 
-_operator = _ops.operator(
+_operator = operator(
     "lattice_loss(Tensor scores, Tensor? row_nodes, SymInt[] shape, int[] steps, "
     "Tensor input_lengths, Tensor target_lengths) -> (Tensor, Tensor)",
     _compute,

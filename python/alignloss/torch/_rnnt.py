@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from .. import _binding
-from . import _arguments
-from ._arguments import Lengths
-from ._loss import Loss
-from ._tracing import traceable
+from ._autograd.routes import Loss
+from ._autograd.torchscript import traceable
+from ._core import arguments
+from ._core.arguments import Lengths
 
 LOSS = Loss(
     "rnnt_loss",
@@ -59,7 +59,7 @@ class RNNTLoss(torch.nn.Module):
         delay_penalty: float = 0.0,
     ) -> None:
         super().__init__()
-        _arguments.check_reduction(reduction)
+        arguments.check_reduction(reduction)
         self.blank = blank
         self.clamp = clamp
         self.reduction = reduction

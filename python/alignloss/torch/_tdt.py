@@ -1,17 +1,17 @@
 """The token-and-duration transducer's loss."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .. import _binding
-from . import _arguments
-from ._arguments import Lengths
-from ._errors import ArgumentError
-from ._loss import Loss
-from ._tracing import traceable
+from .._numpy.options import as_durations
+from ._autograd.routes import Loss
+from ._autograd.torchscript import traceable
+from ._core import arguments
+from ._core.arguments import Lengths
+from ._core.errors import ArgumentError
 
 _LOSS = Loss(
     "tdt_loss",
@@ -42,7 +42,7 @@ def tdt_loss(
         sigma: Subtracted from every step's log-probability, which favours long ones.
         reduction: "none", "sum", or "mean" over the samples.
     """
-    options = {"blank": blank, "durations": _as_list(durations), "sigma": sigma}
+    options = {"blank": blank, "durations": as_durations(durations, ArgumentError), "sigma": sigma}
     return _LOSS.compute(logits, (targets, logit_lengths, target_lengths), reduction, options)
 
 
@@ -57,8 +57,8 @@ class TDTLoss(torch.nn.Module):
         reduction: str = "mean",
     ) -> None:
         super().__init__()
-        _arguments.check_reduction(reduction)
-        self.durations = _as_list(durations)
+        arguments.check_reduction(reduction)
+        self.durations = as_durations(durations, ArgumentError)
         self.blank = blank
         self.sigma = float(sigma)
         self.reduction = reduction
@@ -76,11 +76,3 @@ class TDTLoss(torch.nn.Module):
             sigma=self.sigma,
             reduction=self.reduction,
         )
-
-
-def _as_list(durations: Sequence[int]) -> list[int]:
-    if isinstance(durations, (Tensor, np.ndarray)):
-        durations = durations.tolist()
-    if not isinstance(durations, Iterable):
-        raise ArgumentError(f"durations is {durations!r}, but must be a sequence of whole numbers")
-    return list(durations)

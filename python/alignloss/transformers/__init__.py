@@ -26,7 +26,7 @@ _stock_forwards: dict[Any, Any] = {}
 def install() -> None:
     """Serves every `...ForCTC` model and Parakeet's transducers, whether made before or after.
 
-    Logits on a device other than the CPU or CUDA go to the original. What this version of
+    Logits on a device where our kernels cannot run go to the original. What this version of
     transformers gives no way into is named in a warning, and left as it is.
     """
     if _stock_losses or _stock_forwards:

@@ -15,6 +15,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from ..torch._core.devices import is_served
 from . import _losses
 
 # How each family of models counts its output frames.
@@ -40,7 +41,7 @@ def with_our_loss(stock: Callable[..., Any]) -> Callable[..., Any]:
     def forward(model: Any, *arguments: Any, **keywords: Any) -> Any:
         call = signature.bind(model, *arguments, **keywords)
         inputs, labels = call.arguments.get(input_name), call.arguments.pop("labels", None)
-        if labels is None or inputs is None or not _is_served(model, inputs, labels):
+        if labels is None or inputs is None or not is_served(inputs):
             return stock(model, *arguments, **keywords)
         output = stock(*call.args, **call.kwargs)
         mask = call.arguments.get("attention_mask")
@@ -54,13 +55,6 @@ def with_our_loss(stock: Callable[..., Any]) -> Callable[..., Any]:
         return dataclasses.replace(output, loss=loss)
 
     return forward
-
-
-def _is_served(model: Any, inputs: Tensor, labels: Tensor) -> bool:
-    # Wav2Vec2's family passes a blank on as a label, which PyTorch takes and we refuse.
-    return _losses.is_served(inputs) and not (
-        hasattr(model, _WAV2VEC2) and model.config.pad_token_id in labels
-    )
 
 
 def _loss(model: Any, logits: Tensor, labels: Tensor, input_lengths: Tensor) -> Tensor:

@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 
 from .. import torch as ours
+from ..torch._core.devices import is_served
+from ..torch._ctc import ctc_loss_with_blank_labels
 
 Loss = Callable[..., Tensor]
 
 _IGNORED = -100
-
-
-def is_served(tensor: Tensor) -> bool:
-    return tensor.device.type in ("cpu", "cuda")
 
 
 def on_our_devices(loss: Loss, stock: Loss) -> Loss:
@@ -39,10 +37,11 @@ def ctc_of_kept_labels(
     reduction: str,
     zero_infinity: bool,
 ) -> Tensor:
-    # Unlike `masked_select`, sorting keeps the shape, so a GPU is not waited for.
-    targets = labels.gather(-1, is_kept.argsort(dim=-1, descending=True, stable=True))
-    arguments = (targets, logit_lengths, is_kept.sum(-1), blank, reduction, zero_infinity)
-    return ours.ctc_loss(logits.transpose(0, 1), *arguments, from_logits=True).float()
+    # Unlike `masked_select`, sorting keeps the shape, so a GPU is not waited for. Before 2.6,
+    # PyTorch cannot sort bools there.
+    targets = labels.gather(-1, is_kept.int().argsort(dim=-1, descending=True, stable=True))
+    arguments = ((targets, logit_lengths, is_kept.sum(-1)), blank, reduction, zero_infinity)
+    return ctc_loss_with_blank_labels(logits.transpose(0, 1), *arguments, from_logits=True).float()
 
 
 def ctc(

@@ -17,11 +17,12 @@ void scale_rows(const Problem& problem, const Score* factors, Score* destination
     Score* out = destination + t * strides.frame;
     for (int64_t n = 0, samples = problem.samples; n < samples; ++n) {
       const Real factor = to_real(factors[n]);
+      const auto scaled = [=](Vec<Real> kept) { return kept == 0 ? kept : factor * kept; };
       const auto last =
-          factor * shape.load_last(source) + (kAccumulate ? shape.load_last(out) : Vec<Real>{});
+          scaled(shape.load_last(source)) + (kAccumulate ? shape.load_last(out) : Vec<Real>{});
       for (int64_t c = 0; c < shape.body(); c += kLanes<Real>) {
         store(out + c,
-              factor * load<Real>(source + c) + (kAccumulate ? load<Real>(out + c) : Vec<Real>{}));
+              scaled(load<Real>(source + c)) + (kAccumulate ? load<Real>(out + c) : Vec<Real>{}));
       }
       shape.store_last(out, last);
       source += strides.sample, out += strides.sample;

@@ -1,5 +1,6 @@
 #include "cuda/cudnn/rules.h"
 
+#include <cmath>
 #include <cstdint>
 #include <sstream>
 
@@ -40,6 +41,12 @@ int64_t frames_needed(const Problem& p, int64_t first_label, int64_t labels) {
   return frames;
 }
 
+// In float32 log space, each frame's step rounds a number about as large as the loss, and those
+// errors add up at random. The host cannot see the loss, and takes an untrained model's.
+double expected_occupancy_error(int64_t frames, int64_t classes) {
+  return 0x1p-25 * frames * std::log(classes) * std::sqrt(frames);
+}
+
 }  // namespace
 
 BackendChoice choose_backend(const Problem& p) {
@@ -74,6 +81,10 @@ BackendChoice choose_backend(const Problem& p) {
     const int64_t needed = frames_needed(p, first, labels);
     if (p.input_length(n) < needed) {
       return native("sample ", n, " needs ", needed, " frames, but has ", p.input_length(n));
+    }
+    if (expected_occupancy_error(p.input_length(n), p.classes) > kCudnnSlack) {
+      return native("sample ", n, " has ", p.input_length(n), " frames of ", p.classes,
+                    " classes, over which cuDNN's rounding would pass ", kCudnnSlack);
     }
   }
   if (is_capturing(p.stream)) {

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kRowThreads, kRowBlocks<Score>)
   Score* out = row.in(destination, problem.score_strides);
   write_row(group, row.in(static_cast<const Score*>(problem.scores), problem.score_strides), out,
             problem.classes, [=](int c, Real kept) {
-              return fma(factor, kept, accumulate ? Real(out[c]) : Real(0));
+              return fma(kept == 0 ? Real(0) : factor, kept, accumulate ? Real(out[c]) : Real(0));
             });
 }
 

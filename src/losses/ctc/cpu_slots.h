@@ -23,7 +23,8 @@ struct Slots {
 
   Slots(const Problem& problem, Arena& arena)
       : class_of_slot(arena.take<int32_t>(most(problem))),
-        slot_of_label(arena.take<int32_t>(padded_positions(problem.longest_alignable_target()))) {}
+        slot_of_label(arena.take<int32_t>(padded_positions(problem.longest_alignable_target()))),
+        blank_labels_follow_a_blank(problem.blank_labels_follow_a_blank()) {}
 
   // Finds the classes by hashing, as an array per class would grow with the vocabulary. `buckets`
   // has room for 4 per slot, unless there are no frames.
@@ -62,9 +63,10 @@ struct Slots {
     return counts;
   }
 
-  // Whether the blank before label j cannot be skipped: it repeats a label, or is itself the blank.
+  // Whether the blank before label j cannot be skipped.
   bool needs_blank(int64_t j) const {
-    return j > 0 && (slot_of_label[j] == slot_of_label[j - 1] || slot_of_label[j] == 0);
+    return j > 0 && (slot_of_label[j] == slot_of_label[j - 1] ||
+                     (blank_labels_follow_a_blank && slot_of_label[j] == 0));
   }
 
   template <typename Flag>
@@ -74,6 +76,7 @@ struct Slots {
 
   int32_t* class_of_slot;
   int32_t* slot_of_label;  // Padded with the blank's.
+  bool blank_labels_follow_a_blank;
 };
 
 }  // namespace alignloss::cpu::ALIGNLOSS_ISA

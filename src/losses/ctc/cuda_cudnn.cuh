@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/cudnn/call.h"
+#include "cuda/cudnn/rules.h"
 #include "losses/ctc/cuda_table.cuh"
 
 namespace alignloss::cuda {
@@ -36,12 +37,6 @@ static __global__ void __launch_bounds__(kRowThreads, kRowBlocks<float>)
   });
 }
 
-// How far a sound frame's occupancy may be from 1. In float32 log space each frame's step rounds a
-// number about as large as the loss, and those errors add up at random.
-__device__ inline float cudnn_slack(float loss, int frames) {
-  return fmin(1e-3f + 0x1p-22f * loss * sqrt(float(frames)), 0.25f);
-}
-
 // One block a sample, and one warp a frame.
 static __global__ void __launch_bounds__(kAdoptionThreads, 1)
     cudnn_adopt_result(Problem problem, CtcTable<float> table, const float* gradient) {
@@ -60,16 +55,16 @@ static __global__ void __launch_bounds__(kAdoptionThreads, 1)
                     cudnn_class(c, problem.blank)];
   };
 
-  const float loss = table.solved_losses[n], slack = cudnn_slack(loss, sample.frames);
-  bool is_sound = loss > -slack && loss < kInfinity<float>;
+  const float loss = table.solved_losses[n];
+  bool is_sound = loss > -kCudnnSlack && loss < kInfinity<float>;
   for (int frame = warp; frame < sample.frames; frame += warps) {
     float total = 0;
     for (int slot = lane_index(); slot < table.slots_for(sample.labels); slot += kWarp) {
       const float value = occupancy(frame, slot);
-      is_sound &= value > -slack;
+      is_sound &= value > -kCudnnSlack;
       total += value;
     }
-    is_sound &= fabs(sum_of_lanes(total) - 1) < slack;
+    is_sound &= fabs(sum_of_lanes(total) - 1) < kCudnnSlack;
   }
   if (__syncthreads_or(!is_sound)) return;
 

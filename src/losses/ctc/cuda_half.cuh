@@ -62,6 +62,7 @@ struct CtcHalf {
                      const CtcScratch<Real>& scratch, int n, bool is_reversed)
       : is_reversed(is_reversed),
         merges_repeats(problem.kind == ALIGNLOSS_CTC),
+        blank_labels_follow_a_blank(problem.blank_labels_follow_a_blank()),
         labels(table.samples[n].labels),
         slot_of_label(table.labels_of(n)),
         middle(scratch.middles + (int64_t{n} * 2 + is_reversed) * scratch.width) {
@@ -87,10 +88,11 @@ struct CtcHalf {
   // Whether a path must take the blank between this position's label and the one before.
   __device__ bool needs_blank(int position) const {
     const int later_in_time = is_reversed ? position - 1 : position;
-    return slot(later_in_time) == 0 || (merges_repeats && slot(position) == slot(position - 1));
+    return (blank_labels_follow_a_blank && slot(later_in_time) == 0) ||
+           (merges_repeats && slot(position) == slot(position - 1));
   }
 
-  bool is_reversed, merges_repeats;
+  bool is_reversed, merges_repeats, blank_labels_follow_a_blank;
   int frames, labels;
   int64_t first_row;
   const int32_t* slot_of_label;

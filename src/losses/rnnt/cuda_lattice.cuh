@@ -204,6 +204,7 @@ __global__ void __launch_bounds__(kMostLatticeThreads, 1)
                  Real* losses) {
   const int n = blockIdx.x;
   const Sample sample = table.samples[n];
+  __syncthreads();  // Every thread has read the sample before its outcome is written.
   const auto report = [&](double loss) {
     if (threadIdx.x == 0) table.samples[n].outcome = report_loss(problem, loss, losses + n);
   };

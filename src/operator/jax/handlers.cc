@@ -10,6 +10,7 @@
 
 #include <functional>
 
+#include "operator/blank_labels.h"
 #include "operator/hook.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -60,9 +61,10 @@ void read_options(const ffi::Dictionary& attributes, alignloss_problem& problem)
 // On CUDA, where the host cannot look, such a length makes the sample's loss NaN.
 void report_marked_lengths(const Tensor& logit_lengths, const Tensor& label_lengths,
                            bool has_paddings) {
-  constexpr int64_t kBadPadding = -1, kBadLabel = -2;
+  constexpr int64_t kBadPadding = -1, kBadLabel = -2, kShares = -3;
   constexpr const char* kBadLength = " has a length that is negative or not a whole number";
   for (int64_t n = 0; n < logit_lengths.shape[0]; ++n) {
+    require(logit_lengths.whole_number(n, n) != kShares, logit_lengths.name, kLengthsAreShares);
     require(logit_lengths.whole_number(n, n) != kBadPadding, logit_lengths.name, ": sample ", n,
             has_paddings ? " has a value other than 0 and 1" : kBadLength);
     require(label_lengths.whole_number(n, n) != kBadPadding, label_lengths.name, ": sample ", n,
@@ -131,6 +133,7 @@ void run(alignloss_device device, ffi::RemainingArgs inputs, ffi::RemainingRets 
   problem.integers_on_device = device == ALIGNLOSS_CUDA;
   problem.blank = value_of(attributes.get<int64_t>("blank"));
   read_options(attributes, problem);
+  admit_blank_labels(problem, kKerasBlankLabelAdvice);
 
   std::vector<int64_t> row_nodes;
   if (const size_t index = outputs.size() == 1 ? 4 : 5; inputs.size() > index) {
@@ -182,6 +185,17 @@ ffi::Error on_cpu(ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
   return guarded_run(ALIGNLOSS_CPU, inputs, outputs, attributes, compute_on_host);
 }
 
+// The first use allocates and waits. In the execute stage that could deadlock with a collective
+// that another GPU has begun.
+ffi::Error initialize_cuda(void* stream, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
+                           ffi::Dictionary attributes) {
+  const auto prepare = [&](alignloss_problem problem, int32_t, alignloss_buffers) {
+    problem.stream = stream;
+    check(alignloss_prepare(&problem));
+  };
+  return guarded_run(ALIGNLOSS_CUDA, inputs, outputs, attributes, prepare);
+}
+
 ffi::Error on_cuda(void* stream, ffi::ScratchAllocator scratch, ffi::RemainingArgs inputs,
                    ffi::RemainingRets outputs, ffi::Dictionary attributes) {
   const auto compute = [&](alignloss_problem problem, int32_t stages, alignloss_buffers buffers) {
@@ -203,6 +217,13 @@ extern "C" const char* const alignloss_jaxlib_version = JAXLIB_VERSION;
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(alignloss_loss_cpu, on_cpu,
                               ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(alignloss_loss_cuda_initialize, initialize_cuda,
+                              ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
+                                  .Ctx<ffi::PlatformStream<void*>>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attrs());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(alignloss_loss_cuda, on_cuda,
                               ffi::Ffi::Bind()

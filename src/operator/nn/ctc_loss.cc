@@ -19,10 +19,9 @@ using hook::check;
 constexpr char kBlankLabelAdvice[] =
     "As in MXNet's own CTCLoss, it counts as a label that emits the blank, so a model cannot learn "
     "to output it. Gluon's blank is the last class. alignloss.mxnet.install(strict=True) makes "
-    "this "
-    "an error.";
+    "this an error.";
 
-std::atomic<bool> is_strict{false};
+std::atomic<bool> is_strict{false}, zeroes_infinity{false};
 
 // `attrs.parsed` has another layout in the wheel. The text has passed MXNet's own parser, so its
 // first letter tells the two values apart.
@@ -72,7 +71,10 @@ class Numbers {
 
   alignloss_integers converted(const int64_t* integers) const { return {integers, true, name_}; }
 
-  alignloss_integers convert_lengths(int64_t samples, int64_t* lengths) const {
+  alignloss_integers convert_lengths(int64_t samples, int64_t frames, int64_t* lengths) const {
+    if (type_ == mshadow::kFloat32 || type_ == mshadow::kFloat64 || type_ == mshadow::kFloat16) {
+      hook::refuse_shares(name_, samples, frames, [&](int64_t n) { return read(n); });
+    }
     for (int64_t n = 0; n < samples; ++n) lengths[n] = at(n, n);
     return converted(lengths);
   }
@@ -115,14 +117,13 @@ void read_integers(const Device& device, const nnvm::NodeAttrs& attrs, const Blo
   const int64_t samples = problem.samples, width = problem.max_target_length;
   int64_t *label_lengths = integers + samples, *labels = label_lengths + samples;
   if (has_option(attrs, "use_data_lengths", "Tt1")) {
-    problem.input_lengths =
-        Numbers(device, inputs[kLabel + 1], "data_lengths").convert_lengths(samples, integers);
+    problem.input_lengths = Numbers(device, inputs[kLabel + 1], "data_lengths")
+                                .convert_lengths(samples, problem.frames, integers);
   }
   const bool has_lengths = has_option(attrs, "use_label_lengths", "Tt1");
-  problem.target_lengths =
-      has_lengths
-          ? Numbers(device, inputs.back(), "label_lengths").convert_lengths(samples, label_lengths)
-          : alignloss_integers{label_lengths, true, nullptr};
+  problem.target_lengths = has_lengths ? Numbers(device, inputs.back(), "label_lengths")
+                                             .convert_lengths(samples, 0, label_lengths)
+                                       : alignloss_integers{label_lengths, true, nullptr};
 
   const Numbers given(device, inputs[kLabel], "label");
   const int64_t padding = problem.blank;  // 0 with the blank first, and -1 with it last.
@@ -136,7 +137,7 @@ void read_integers(const Device& device, const nnvm::NodeAttrs& attrs, const Blo
     if (!has_lengths) label_lengths[n] = j;
   }
   problem.targets = given.converted(labels);
-  if (problem.allow_blank_labels) hook::admit_blank_labels(problem, kBlankLabelAdvice);
+  hook::admit_blank_labels(problem, kBlankLabelAdvice);
 }
 
 }  // namespace
@@ -146,8 +147,8 @@ void forward(const Device& device, const nnvm::NodeAttrs& attrs, const Blobs& in
   alignloss_problem problem = describe_scores(device, inputs[kData]);
   problem.max_target_length = inputs[kLabel].shape_[1];
   problem.blank = has_option(attrs, "blank_label", "l") ? -1 : 0;
-  problem.zero_infinity = true;
-  problem.allow_blank_labels = !is_strict;
+  problem.zero_infinity = zeroes_infinity;
+  problem.allow_blank_labels = is_strict ? 0 : ALIGNLOSS_BLANK_LABELS_AFTER_A_BLANK;
   problem.threads = alignloss_get_num_threads();
   // Not `ctx.is_train`: a backward pass may follow a forward pass in predict mode.
   const int32_t stages =
@@ -190,6 +191,9 @@ void backward(const Device& device, const Blobs& inputs, const Requests& request
   }
 }
 
-extern "C" ALIGNLOSS_API void alignloss_mxnet_set_strict(int strict) { is_strict = strict; }
+extern "C" ALIGNLOSS_API void alignloss_mxnet_set_options(int strict, int zero_infinity) {
+  is_strict = strict;
+  zeroes_infinity = zero_infinity;
+}
 
 }  // namespace alignloss::mx

@@ -2,6 +2,7 @@
 // something only to the gradient op in the same process.
 #include <array>
 
+#include "operator/blank_labels.h"
 #include "operator/tensorflow/op.h"
 
 namespace alignloss::hook::tensorflow {
@@ -12,15 +13,18 @@ enum Input { kLogits, kLabels, kLabelLength, kLogitLength, kCommonInputs };
 // A loss names the core's options that it takes. They are inputs, as an attribute would be rounded
 // to float32 and could not follow a schedule.
 struct Ctc {
-  static constexpr std::array kAttributes{"time_major: bool = true", "merge_repeated: bool = true"};
+  static constexpr std::array kAttributes{"time_major: bool = true", "merge_repeated: bool = true",
+                                          "allow_blank_labels: bool = false"};
   static constexpr std::array<const char*, 0> kOptions{};
 
   explicit Ctc(const Attributes& attributes)
       : kind(attributes.flag("merge_repeated") ? ALIGNLOSS_CTC : ALIGNLOSS_CTC_UNMERGED),
-        order(attributes.flag("time_major") ? Order::kTimeMajor : Order::kBatchMajor) {}
+        order(attributes.flag("time_major") ? Order::kTimeMajor : Order::kBatchMajor),
+        allows_blank_labels(attributes.flag("allow_blank_labels")) {}
 
   alignloss_kind kind;
   Order order;
+  bool allows_blank_labels;
 };
 
 struct Rnnt {
@@ -31,6 +35,7 @@ struct Rnnt {
 
   alignloss_kind kind = ALIGNLOSS_RNNT;
   Order order = Order::kBatchMajor;
+  bool allows_blank_labels = false;
 };
 
 // What a loss op and its gradient op share.
@@ -92,6 +97,9 @@ class LossOp {
       field<double>(batch.problem, *alignloss_find_option(name)) =
           *static_cast<double*>(value.data);
     }
+    if (loss_.allows_blank_labels)
+      batch.problem.allow_blank_labels = ALIGNLOSS_BLANK_LABELS_LIKE_OTHERS;
+    admit_blank_labels(batch.problem, kKerasBlankLabelAdvice);
     body(batch);
   }
 

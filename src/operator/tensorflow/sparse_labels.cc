@@ -22,6 +22,10 @@ class PadSparseLabels {
     const int64_t samples = logit_length.shape[0];
     const std::vector<int64_t> counts = count_labels(indices, samples);
     const int64_t width = samples ? *std::max_element(counts.begin(), counts.end()) : 0;
+    if (!allow_too_long_ && !logit_length.holds_integers()) {
+      refuse_shares(logit_length.name, samples, width,
+                    [&](int64_t n) { return logit_length.real_number(n); });
+    }
 
     auto* labels = static_cast<int64_t*>(call.output(0, {samples, width}).data);
     auto* lengths = static_cast<int64_t*>(call.output(1, {samples}).data);

@@ -66,8 +66,7 @@ alignloss_problem describe(const int* label_lengths, const int* input_lengths, i
     problem.flat_target_count += label_lengths[n];
   }
   problem.blank = options.blank_label;
-  problem.zero_infinity = true;
-  problem.allow_blank_labels = true;
+  problem.allow_blank_labels = ALIGNLOSS_BLANK_LABELS_AFTER_A_BLANK;
   if (options.loc == CTC_CPU) {
     problem.threads = std::min<unsigned>(options.num_threads, INT_MAX);
   } else {

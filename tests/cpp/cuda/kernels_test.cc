@@ -1,5 +1,5 @@
 // The CUDA kernels on the shim against the CPU's, in poisoned and guarded memory. It is small
-// enough for the sanitizers; tests/python/test_kernels.py checks the numbers in depth.
+// enough for the sanitizers; tests/python/numpy/test_kernels.py checks the numbers in depth.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <sanitizer/asan_interface.h>

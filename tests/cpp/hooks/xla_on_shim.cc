@@ -1,5 +1,6 @@
 // A handler for XLA's CPU runtime that plays its GPU runtime: it moves a call's buffers to the CUDA
-// shim's device, offers a stream and an allocator, and calls our real CUDA handler.
+// shim's device, offers a stream and an allocator, and calls our real CUDA handlers. Only the
+// initialize stage may allocate or wait.
 #include <sys/mman.h>
 
 #include <cstring>
@@ -8,6 +9,7 @@
 #include "shim.h"
 #include "xla/ffi/api/ffi.h"
 
+extern "C" XLA_FFI_Error* alignloss_loss_cuda_initialize(XLA_FFI_CallFrame* frame);
 extern "C" XLA_FFI_Error* alignloss_loss_cuda(XLA_FFI_CallFrame* frame);
 
 namespace {
@@ -65,7 +67,12 @@ extern "C" XLA_FFI_Error* xla_on_shim(XLA_FFI_CallFrame* host) {
 
   shim_expect_stream(&stream, false);
   shim_set_device_memory(memory, kDeviceBytes);
-  XLA_FFI_Error* error = alignloss_loss_cuda(&frame);
+  frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+  XLA_FFI_Error* error = alignloss_loss_cuda_initialize(&frame);
+  frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
+  shim_set_fault("waiting is forbidden");
+  if (!error) error = alignloss_loss_cuda(&frame);
+  shim_set_fault(nullptr);
   shim_set_device_memory(nullptr, 0);
 
   for (int64_t i = 0; i < host->rets.size; ++i) {

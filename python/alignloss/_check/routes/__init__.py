@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..._scores import Array
-from ..cases import Case
+from ..._numpy.arrays import Array
+from ..cases import CASES, Case
 
 # Starts to compute each sample's loss and the gradient of their sum.
 Step = Callable[[], tuple[Any, Any]]
 
-ALL_KINDS = ("ctc", "rnnt")
+ALL_KINDS = ("ctc", "rnnt", "tdt")
 # cuDNN has its own accuracy, which is that of a float32 lattice in log space.
 CUDNN_TOLERANCE = 5e-3
 
@@ -37,3 +37,4 @@ class Route:
     wait: Callable[[tuple[Any, Any]], object] = id
     fetch: Callable[[Case, Any, Any], tuple[Array, Array]] = _as_arrays  # In the case's layout.
     tolerance: float = 2e-5
+    cases: Sequence[Case] = CASES

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ... import _binding
-from ..._labels import Labels
+from ..._numpy.labels import Labels
 from .. import driver
 from ..cases import Case
 from ..driver import DeviceArray
@@ -27,7 +27,7 @@ def _prepare(gpu: int, backend: str, case: Case) -> Step:
     driver.use(gpu)
     batch = case.logits.swapaxes(0, 1) if case.kind == "ctc" else case.logits
     strides = [stride // batch.itemsize for stride in batch.strides]
-    labels = Labels(len(batch), *case.labels)
+    labels = Labels(batch.shape, *case.labels)
     logits, gradient = DeviceArray(case.logits), DeviceArray(np.full_like(case.logits, np.nan))
     loss = DeviceArray(np.full(len(batch), np.nan, np.float32))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import alignloss.jax
 
-from ..._scores import Array
+from ..._numpy.arrays import Array
 from ..cases import Case
 from . import ALL_KINDS, CannotRun, Route, Step
 

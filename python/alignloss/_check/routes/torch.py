@@ -9,7 +9,7 @@ import torch
 import alignloss.torch
 
 from ..cases import Case
-from . import ALL_KINDS, CUDNN_TOLERANCE, CannotRun, Route, Step
+from . import ALL_KINDS, CUDNN_TOLERANCE, CannotRun, Route, Step, torch_fused
 
 
 def routes(gpus: list[int]) -> Iterator[Route]:
@@ -22,6 +22,9 @@ def routes(gpus: list[int]) -> Iterator[Route]:
     for device in ("cpu", *(f"cuda:{gpu}" for gpu in gpus)):
         ours, cudnn, stock = (functools.partial(_prepare, f, device) for f in _LOSSES)
         yield route(device, ALL_KINDS, ours, stock)
+        if device == "cpu" or torch.cuda.is_available():
+            fused = functools.partial(torch_fused.prepare, device)
+            yield route(f"{device} linear_", ALL_KINDS, fused, cases=torch_fused.LAYER_CASES)
         # PyTorch brings its own cuDNN, which the C interface alone does not find.
         if device != "cpu" and torch.cuda.is_available():
             yield route(f"{device} cuDNN", ("ctc",), cudnn, tolerance=CUDNN_TOLERANCE)

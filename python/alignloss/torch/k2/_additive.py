@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ._boundary import Boundary
-
-# A sum above this has lost nothing to underflow that float64 could have held.
-_SMALLEST_EXACT_SUM = 1e-280
-_CHUNK_SCORES = 2**20
+from ._normaliser import log_product
 
 
 def additive_arcs(
@@ -32,7 +28,6 @@ def additive_arcs(
     if not am_only_scale:  # Otherwise k2's unigram reads the padding too.
         lm = lm.where(box.has_positions(torch.arange(positions, device=lm.device)).mT, 0)
     am, lm = am.log_softmax(2, torch.float64), lm.log_softmax(2, torch.float64)
-    lm_probs = lm.exp()
 
     # Each term is a weight, and what it adds to the blank and to the label.
     terms = [
@@ -40,10 +35,10 @@ def additive_arcs(
         (1 - am_only_scale, lm[..., blank, None].mT, lm.gather(2, labels[..., None]).mT),
     ]
     if joint_scale := 1 - lm_only_scale - am_only_scale:
-        normaliser = _log_product(am, lm, lm_probs)
+        normaliser = log_product(am, lm)
         terms.append((-joint_scale, normaliser, normaliser))
     if am_only_scale:
-        unigram = (lm_probs.mean((0, 1)) + torch.finfo(lm.dtype).tiny).log()
+        unigram = (lm.exp().mean((0, 1)) + torch.finfo(lm.dtype).tiny).log()
         normaliser = (am + unigram).logsumexp(2, keepdim=True)
         terms.append(
             (am_only_scale, unigram[blank] - normaliser, unigram[labels][:, None] - normaliser)
@@ -61,22 +56,3 @@ def additive_arcs(
 
 def _per_frame(labels: Tensor, frames: int) -> Tensor:
     return labels[:, None].expand(-1, frames, -1)
-
-
-def _log_product(am: Tensor, lm: Tensor, lm_probs: Tensor) -> Tensor:
-    """logsumexp(am[t] + lm[s]) for all t and s, from log-probabilities."""
-    sums = am.exp() @ lm_probs.mT
-    result = sums.clamp(min=_SMALLEST_EXACT_SUM).log()
-    # Where am and lm disagree by over 640 in every class, add their logs, a few nodes at a time.
-    nodes = (sums < _SMALLEST_EXACT_SUM).nonzero()
-    if not len(nodes):
-        return result
-    chunks = nodes.split(max(_CHUNK_SCORES // am.shape[2], 1))
-    exact = [checkpoint(_log_sums, am, lm, chunk, use_reentrant=False) for chunk in chunks]
-    return result.index_put(nodes.unbind(1), torch.cat(exact))
-
-
-def _log_sums(am: Tensor, lm: Tensor, nodes: Tensor) -> Tensor:
-    n, t, s = nodes.unbind(1)
-    # A node with every class masked keeps a finite normaliser, so its arcs are -inf and not NaN.
-    return (am[n, t] + lm[n, s]).clamp(min=-1e300).logsumexp(1)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._integers import on_device
+from .._autograd.upload import on_device
 from ._checks import check_integers, require_all
 
 

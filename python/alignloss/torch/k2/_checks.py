@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._errors import ArgumentError
+from ... import _binding
+from .._core.arguments import are_known
+from .._core.errors import ArgumentError
 
 
 def check_integers(name: str, tensor: Tensor, shape: tuple[int | str, ...]) -> None:
@@ -19,6 +21,12 @@ def check_integers(name: str, tensor: Tensor, shape: tuple[int | str, ...]) -> N
     ):
         form = ", ".join(map(str, shape))
         raise ArgumentError(f"{name} has shape {tuple(tensor.shape)}, but must be ({form})")
+
+
+def check_sizes(shape: tuple[int, ...], like: Tensor) -> None:
+    """For a lattice (B, T, S + 1, C), before anything of its size is made."""
+    if are_known(*shape):
+        _binding.check_sizes(shape, (), like.is_cuda, ArgumentError)
 
 
 def require_all(is_valid: Tensor, name: str, values: Tensor, *rule: object) -> None:

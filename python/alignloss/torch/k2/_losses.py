@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from .. import _arguments, _lattice
-from .._errors import ArgumentError
-from .._integers import on_device
-from .._problem import real_type
+from .. import _lattice
+from .._autograd.reduction import reduce
+from .._autograd.upload import on_device
+from .._core import arguments
+from .._core.errors import ArgumentError
+from .._core.problem import real_type
 from ._additive import additive_arcs
 from ._boundary import Boundary, as_boundary
-from ._checks import check_integers, require_all
-from ._fused import fused_loss
+from ._checks import check_integers, check_sizes, require_all
 from ._pruning import check_ranges
+from ._regular import regular_loss
 
 LossAndGrads = tuple[Tensor, tuple[Tensor, Tensor]]
 
@@ -44,8 +46,9 @@ def rnnt_loss(
         delay_penalty: If positive, adds `delay_penalty * ((t_end - 1) / 2 - t)` to each symbol.
         reduction: "none", "sum", or "mean" over the batch.
     """
-    _arguments.check_scores("logits", logits, (4,), "(B, T, S + 1, C)")
+    arguments.check_scores("logits", logits, (4,), "(B, T, S + 1, C)")
     samples, frames, positions, _ = logits.shape
+    check_sizes(tuple(logits.shape), logits)
     check_integers("symbols", symbols, (samples, positions - 1))
     ranges = torch.arange(positions, device=logits.device).expand(samples, frames, positions)
     return rnnt_loss_pruned(
@@ -90,8 +93,8 @@ def rnnt_loss_smoothed(
 
     The part of am is weighed by the mean of softmax(lm) over the whole batch, padding included.
     """
-    _arguments.check_scores("lm", lm, (3,), "(B, S + 1, C)")
-    _arguments.check_scores("am", am, (3,), "(B, T, C)")
+    arguments.check_scores("lm", lm, (3,), "(B, S + 1, C)")
+    arguments.check_scores("am", am, (3,), "(B, T, C)")
     (samples, frames, classes), positions = am.shape, lm.shape[1]
     if lm.shape != (samples, positions, classes) or lm.device != am.device:
         raise ArgumentError(
@@ -100,6 +103,7 @@ def rnnt_loss_smoothed(
         )
     _check_options(termination_symbol, classes, rnnt_type, delay_penalty, reduction)
     check_integers("symbols", symbols, (samples, positions - 1))
+    check_sizes((samples, frames, positions, classes), am)
     box = as_boundary(boundary, samples, positions - 1, frames, am.device)
     labels, box = _as_labels(symbols, classes, box)
 
@@ -109,7 +113,10 @@ def rnnt_loss_smoothed(
     loss, occupancy = _arc_loss(
         arcs[0].to(real), arcs[1].to(real), nodes, positions, box, rnnt_type, delay_penalty
     )
-    loss = _arguments.reduce(loss, reduction)
+    is_mixture = min(lm_only_scale, am_only_scale, 1 - lm_only_scale - am_only_scale) >= 0
+    if is_mixture and delay_penalty <= 0:
+        loss = _not_below_zero(loss, labels == termination_symbol % classes, box)
+    loss = reduce(loss, reduction)
     if not return_grad:
         return loss
     py_grad, px_grad = (x.view(nodes.shape).mT for x in occupancy.unbind(1))
@@ -132,33 +139,40 @@ def rnnt_loss_pruned(
 
     With `use_hat_loss`, class 0 is the blank, with a sigmoid of its own (Variani et al. 2020).
     """
-    _arguments.check_scores("logits", logits, (4,), "(B, T, s_range, C)")
+    arguments.check_scores("logits", logits, (4,), "(B, T, s_range, C)")
     samples, frames, width, classes = logits.shape
     _check_options(termination_symbol, classes, rnnt_type, delay_penalty, reduction)
     if use_hat_loss and termination_symbol != 0:
         raise ArgumentError(f"termination_symbol is {termination_symbol}, but use_hat_loss needs 0")
     check_integers("symbols", symbols, (samples, "S"))
     positions = symbols.shape[1] + 1
+    check_sizes((samples, frames, positions, classes), logits)
     check_ranges(ranges, (samples, frames, width), positions)
     box = as_boundary(boundary, samples, positions - 1, frames, logits.device)
     labels, box = _as_labels(symbols, classes, box)
 
-    s = on_device(ranges[..., :1], logits.device) + torch.arange(width, device=logits.device)
+    ranges = on_device(ranges, logits.device)
+    s = ranges[..., :1] + torch.arange(width, device=logits.device)
+    is_valid = (ranges == s) | (s > box.s_end[..., None]) | ~box.has_frames(frames)[..., None]
+    require_all(is_valid, "ranges", ranges, "one more than the position before it")
+    box = box.spoiled_unless(is_valid.flatten(1).all(1, True))
     nodes = box.nodes(s, frames, positions)
     if rnnt_type == "regular" and not use_hat_loss:
-        loss = fused_loss(logits, labels, nodes, termination_symbol, box, max(delay_penalty, 0.0))
+        loss = regular_loss(logits, labels, nodes, termination_symbol, box, max(delay_penalty, 0.0))
     else:
-        labels = labels.gather(1, s.flatten(1).clamp(0, positions - 1)).view_as(s)
+        following = labels.gather(1, s.flatten(1).clamp(0, positions - 1)).view_as(s)
         logits = logits.where(nodes[..., None] >= 0, 0)  # Padding may hold anything.
-        arcs = _arcs_of(logits, labels, termination_symbol, use_hat_loss)
+        arcs = _arcs_of(logits, following, termination_symbol, use_hat_loss)
         loss, _ = _arc_loss(*arcs, nodes, positions, box, rnnt_type, delay_penalty)
-    return _arguments.reduce(loss, reduction)
+        if delay_penalty <= 0:
+            loss = _not_below_zero(loss, labels == termination_symbol % classes, box)
+    return reduce(loss, reduction)
 
 
 def _check_options(
     blank: int, classes: int, rnnt_type: str, delay_penalty: float, reduction: str
 ) -> None:
-    _arguments.check_reduction(reduction)
+    arguments.check_reduction(reduction)
     if rnnt_type not in _STEPS:
         raise ArgumentError(f"rnnt_type is {rnnt_type!r}, but must be one of {', '.join(_STEPS)}")
     if not -classes <= blank < classes:
@@ -174,6 +188,12 @@ def _as_labels(symbols: Tensor, classes: int, box: Boundary) -> tuple[Tensor, Bo
     is_valid = (labels == symbols) | ~box.has_symbols(symbols.shape[1])
     require_all(is_valid, "symbols", symbols, "a class from 0 to", classes - 1)
     return pad(labels, (0, 1)), box.spoiled_unless(is_valid.all(1, True))
+
+
+def _not_below_zero(loss: Tensor, is_blank: Tensor, box: Boundary) -> Tensor:
+    """Rounding can take a certain target past probability 1. Only a blank symbol really can."""
+    has_blank = (is_blank[:, :-1] & box.has_symbols(is_blank.shape[1] - 1)).any(1)
+    return loss - loss.detach().where((loss < 0) & ~has_blank, 0)
 
 
 def _arcs_of(logits: Tensor, labels: Tensor, blank: int, is_hat: bool) -> tuple[Tensor, Tensor]:

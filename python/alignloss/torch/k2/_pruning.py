@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import _arguments
-from .._errors import ArgumentError
-from .._integers import on_device
+from .._autograd.upload import on_device
+from .._core import arguments
+from .._core.errors import ArgumentError
 from ._boundary import as_boundary
-from ._checks import check_integers, require_all
+from ._checks import check_integers, check_sizes, require_all
 
 
 @torch.no_grad()
@@ -24,8 +24,8 @@ def get_rnnt_prune_ranges(
     r is `s_range`, cut to S + 1. In the regular type it is raised, with a warning, where a sample
     has too many symbols for its frames. To learn that, the host waits once for a GPU.
     """
-    _arguments.check_scores("px_grad", px_grad, (3,), "(B, S, T + 1) or (B, S, T)")
-    _arguments.check_scores("py_grad", py_grad, (3,), "(B, S + 1, T)")
+    arguments.check_scores("px_grad", px_grad, (3,), "(B, S, T + 1) or (B, S, T)")
+    arguments.check_scores("py_grad", py_grad, (3,), "(B, S + 1, T)")
     samples, positions, frames = py_grad.shape
     is_regular = px_grad.shape[2] == frames + 1
     if px_grad.shape != (samples, positions - 1, frames + is_regular):
@@ -33,6 +33,7 @@ def get_rnnt_prune_ranges(
             f"px_grad has shape {tuple(px_grad.shape)}, but beside py_grad {tuple(py_grad.shape)} "
             f"must be ({samples}, {positions - 1}, {frames + 1} or {frames})"
         )
+    check_sizes((samples, frames, positions, 1), py_grad)
     if s_range < 1:
         raise ArgumentError(f"s_range is {s_range}, but must be at least 1")
     box = as_boundary(boundary, samples, positions - 1, frames, py_grad.device)
@@ -66,11 +67,12 @@ def get_rnnt_prune_ranges(
 
 def do_rnnt_pruning(am: Tensor, lm: Tensor, ranges: Tensor) -> tuple[Tensor, Tensor]:
     """The joiner's inputs at `ranges`, each (B, T, r, H), from am (B, T, H), lm (B, S + 1, H)."""
-    _arguments.check_scores("am", am, (3,), "(B, T, H)")
-    _arguments.check_scores("lm", lm, (3,), "(B, S + 1, H)")
+    arguments.check_scores("am", am, (3,), "(B, T, H)")
+    arguments.check_scores("lm", lm, (3,), "(B, S + 1, H)")
     if len(am) != len(lm):
         raise ArgumentError(f"am has {len(am)} samples, but lm has {len(lm)}")
     samples, positions, features = lm.shape
+    check_sizes((samples, am.shape[1], positions, max(features, 1)), lm)
     check_ranges(ranges, (samples, am.shape[1], "s_range"), positions)
     first = positions * torch.arange(samples, device=lm.device)
     rows = first[:, None, None] + on_device(ranges, lm.device)
@@ -80,5 +82,6 @@ def do_rnnt_pruning(am: Tensor, lm: Tensor, ranges: Tensor) -> tuple[Tensor, Ten
 
 def check_ranges(ranges: Tensor, shape: tuple[int | str, ...], positions: int) -> None:
     check_integers("ranges", ranges, shape)
+    check_sizes((*ranges.shape, 1), ranges)
     is_valid = (ranges >= 0) & (ranges < positions)
     require_all(is_valid, "ranges", ranges, "a position from 0 to", positions - 1)

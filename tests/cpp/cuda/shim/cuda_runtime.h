@@ -81,7 +81,10 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 
 // Barriers and exchanges. Threads that meet must do so at the same line.
 
-inline void __syncthreads(int line = __builtin_LINE()) { shim::meet_block(false, line); }
+inline void __syncthreads(int line = __builtin_LINE()) {
+  const bool is_row_kernel = blockDim.x == 256;
+  if (!(shim::has_no_row_barrier && is_row_kernel)) shim::meet_block(false, line);
+}
 inline int __syncthreads_or(bool vote, int line = __builtin_LINE()) {
   return shim::meet_block(vote, line);
 }

@@ -49,11 +49,12 @@ const bool has_planted_first_fault = (shim_set_fault(std::getenv("CUDA_SHIM_FAUL
 
 }  // namespace
 
-bool shim::has_wrong_shuffle = false;
+bool shim::has_wrong_shuffle = false, shim::has_no_row_barrier = false;
 
 void shim_set_fault(const char* name) {
   fault = name ? name : "";
   shim::has_wrong_shuffle = fault == "wrong shuffle";
+  shim::has_no_row_barrier = fault == "no row barrier";
 }
 
 void shim_set_device(int device) { current_device = device; }
@@ -162,6 +163,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  if (fault == "waiting is forbidden")
+    return enqueue(stream, [] { return shim::fail("the host waited"); });
   if (const cudaError_t error = refuse_capture()) return error;
   return enqueue(stream, [] {
     for (const auto& [to, bytes] : pending_copies) bytes.copy(static_cast<char*>(to), bytes.size());

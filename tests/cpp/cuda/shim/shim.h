@@ -24,8 +24,9 @@ SHIM_API void shim_set_order(shim_order order);
 // Work on any other stream fails.
 SHIM_API void shim_expect_stream(void* stream, bool is_capturing);
 
-// Plants "no driver", "old driver", "no device", "no kernel image" or "wrong shuffle". Null or ""
-// mends it. A process starts with the one that CUDA_SHIM_FAULT names.
+// Plants "no driver", "old driver", "no device", "no kernel image", "wrong shuffle", "no row
+// barrier" or "waiting is forbidden". Null or "" mends it. A process starts with the one that
+// CUDA_SHIM_FAULT names.
 SHIM_API void shim_set_fault(const char* name);
 
 // What cudaGetDevice gives.
@@ -38,7 +39,7 @@ SHIM_API void shim_set_device_memory(void* pages, size_t bytes);
 
 namespace shim {
 
-SHIM_API extern bool has_wrong_shuffle;
+SHIM_API extern bool has_wrong_shuffle, has_no_row_barrier;
 
 SHIM_API bool is_on_device(const void* memory, size_t bytes);
 

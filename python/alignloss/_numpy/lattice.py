@@ -1,0 +1,57 @@
+"""The bare lattice for NumPy arrays: arc scores in, loss and arc occupancy out."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .. import _binding
+from . import arrays
+from .arrays import Array
+from .labels import Labels, refuse_masked
+from .options import Steps, flat_steps
+
+
+def lattice_loss(
+    scores: ArrayLike,
+    steps: Steps,
+    input_lengths: ArrayLike | None = None,
+    target_lengths: ArrayLike | None = None,
+) -> tuple[Array, Array]:
+    """-log of the summed weight of all paths from node (0, 0) to (input length, target length).
+
+    Args:
+        scores: (N, T, U + 1, A): the log-weight of each arc that leaves node (t, u), used as given.
+        steps: A pairs (frames, labels). Arc a leads from (t, u) to (t + frames, u + labels), where
+            `labels` is 0 or 1. RNN-T's blank and label are `[(1, 0), (0, 1)]`.
+        input_lengths: (N,). By default T.
+        target_lengths: (N,). By default U.
+
+    Returns:
+        The (N,) losses, and each arc's occupancy: the share of the weight whose paths take it,
+        which is minus the gradient. Both are float32, or float64 for float64 scores.
+    """
+    refuse_masked("scores", scores)
+    arcs = np.asarray(scores)
+    flat = flat_steps(steps, arcs.shape[3]) if arcs.ndim == 4 else None  # Before any copy.
+    arcs = arrays.as_scores(arcs, "NTUA")
+    arcs = arcs.astype(arrays.real_type(arcs), copy=False)
+    samples, _, positions, _ = arcs.shape
+    unread_targets = np.empty((samples, max(positions - 1, 0)), np.int32)
+    labels = Labels(arcs.shape, unread_targets, input_lengths, target_lengths)
+    problem = arrays.describe(_binding.ARCS, arcs, labels, 0, arc_steps=flat)
+
+    stages = _binding.GATHER | _binding.LATTICE | _binding.SCATTER
+    workspace = arrays.new_workspace(problem.workspace_size(stages))
+    loss, occupancy = np.empty(samples, arcs.dtype), np.empty(arcs.shape, arcs.dtype)
+    scale = np.full_like(loss, -1)
+    problem.compute(
+        stages,
+        workspace=workspace.ctypes.data,
+        workspace_bytes=len(workspace),
+        loss=loss.ctypes.data,
+        gradient=occupancy.ctypes.data,
+        gradient_strides=arrays.element_strides(occupancy),
+        scale=scale.ctypes.data,
+    )
+    return loss, occupancy

@@ -1,0 +1,267 @@
+"""The losses for NumPy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .. import _binding
+from . import arrays
+from .arrays import Array
+from .labels import Labels
+from .options import as_durations, wildcard_options
+
+
+def ctc_loss(
+    scores: ArrayLike,
+    targets: Any,
+    input_lengths: ArrayLike | None = None,
+    target_lengths: ArrayLike | None = None,
+    *,
+    blank: int = 0,
+    layout: str = "TNC",
+    from_logits: bool = True,
+    zero_infinity: bool = False,
+    wildcard: int | None = None,
+    wildcard_log_prob: float = -0.7,
+) -> Array:
+    """The CTC loss of each sample: -log of the summed probability of its target's alignments.
+
+    See Graves et al. (2006), "Connectionist Temporal Classification".
+
+    Args:
+        scores: (T, N, C), or (N, T, C) with `layout="NTC"`, in any floating type up to float64.
+        targets: Padded (N, L), flat with `target_lengths`, or a list of N sequences.
+        input_lengths: (N,) frames used by each sample. By default all.
+        target_lengths: (N,) labels used by each sample. By default all.
+        blank: The blank's class. Negative counts from the end.
+        from_logits: Apply log-softmax. Otherwise the scores are used as given.
+        zero_infinity: A sample with no alignment costs 0, not `inf`.
+        wildcard: An integer of C or more that targets may hold, for a stretch with no transcript.
+            It is a label whose log-probability is `wildcard_log_prob` in every frame.
+
+    Returns:
+        (N,) in float32, or in float64 for float64 scores.
+    """
+    call = _Call(
+        _binding.CTC,
+        arrays.as_ctc_scores(scores, layout, targets),
+        layout,
+        (targets, input_lengths, target_lengths),
+        blank=blank,
+        from_logits=from_logits,
+        zero_infinity=zero_infinity,
+        **wildcard_options(wildcard, wildcard_log_prob),
+    )
+    return call.loss()
+
+
+def ctc_loss_and_grad(
+    scores: ArrayLike,
+    targets: Any,
+    input_lengths: ArrayLike | None = None,
+    target_lengths: ArrayLike | None = None,
+    *,
+    blank: int = 0,
+    layout: str = "TNC",
+    from_logits: bool = True,
+    zero_infinity: bool = False,
+    out: Array | None = None,
+    wildcard: int | None = None,
+    wildcard_log_prob: float = -0.7,
+) -> tuple[Array, Array]:
+    """`ctc_loss`, and the gradient of its sum, shaped and typed like `scores`.
+
+    `out` receives the gradient, and may be `scores` itself.
+    """
+    call = _Call(
+        _binding.CTC,
+        arrays.as_ctc_scores(scores, layout, targets),
+        layout,
+        (targets, input_lengths, target_lengths),
+        blank=blank,
+        from_logits=from_logits,
+        zero_infinity=zero_infinity,
+        **wildcard_options(wildcard, wildcard_log_prob),
+    )
+    return call.loss_and_gradient(out)
+
+
+def rnnt_loss(
+    scores: ArrayLike,
+    targets: Any,
+    input_lengths: ArrayLike | None = None,
+    target_lengths: ArrayLike | None = None,
+    *,
+    blank: int = 0,
+    from_logits: bool = True,
+    zero_infinity: bool = False,
+    fastemit_lambda: float = 0.0,
+    delay_penalty: float = 0.0,
+) -> Array:
+    """The transducer loss of each sample, from scores (N, T, U + 1, C).
+
+    See Graves (2012), "Sequence Transduction with Recurrent Neural Networks". The other arguments
+    and the result are those of `ctc_loss`.
+
+    Args:
+        fastemit_lambda: FastEmit (Yu et al. 2021). Weighs the gradient of label arcs by
+            1 + lambda. It changes the gradient only, never the loss.
+        delay_penalty: Adds `delay_penalty * ((T - 1) / 2 - t)` to the log-probability of a label
+            emitted in frame t (Kang et al. 2023). It changes both, and the loss may be negative.
+    """
+    return _Call(
+        _binding.RNNT,
+        arrays.as_scores(scores, "NTUC", targets),
+        "NTUC",
+        (targets, input_lengths, target_lengths),
+        blank=blank,
+        from_logits=from_logits,
+        zero_infinity=zero_infinity,
+        fastemit_lambda=fastemit_lambda,
+        delay_penalty=delay_penalty,
+    ).loss()
+
+
+def rnnt_loss_and_grad(
+    scores: ArrayLike,
+    targets: Any,
+    input_lengths: ArrayLike | None = None,
+    target_lengths: ArrayLike | None = None,
+    *,
+    blank: int = 0,
+    from_logits: bool = True,
+    zero_infinity: bool = False,
+    fastemit_lambda: float = 0.0,
+    delay_penalty: float = 0.0,
+    out: Array | None = None,
+) -> tuple[Array, Array]:
+    """`rnnt_loss`, and the gradient of its sum, shaped and typed like `scores`.
+
+    `out` receives the gradient. Pass `scores` itself, and the gradient takes no new memory.
+    """
+    return _Call(
+        _binding.RNNT,
+        arrays.as_scores(scores, "NTUC", targets),
+        "NTUC",
+        (targets, input_lengths, target_lengths),
+        blank=blank,
+        from_logits=from_logits,
+        zero_infinity=zero_infinity,
+        fastemit_lambda=fastemit_lambda,
+        delay_penalty=delay_penalty,
+    ).loss_and_gradient(out)
+
+
+def tdt_loss(
+    scores: ArrayLike,
+    targets: Any,
+    input_lengths: ArrayLike | None = None,
+    target_lengths: ArrayLike | None = None,
+    *,
+    durations: Sequence[int],
+    blank: int = 0,
+    sigma: float = 0.0,
+    from_logits: bool = True,
+    zero_infinity: bool = False,
+    fastemit_lambda: float = 0.0,
+    delay_penalty: float = 0.0,
+) -> Array:
+    """The token-and-duration transducer's loss of each sample, from scores (N, T, U + 1, C + D).
+
+    See Xu et al. (2023), "Efficient Sequence Transduction by Jointly Predicting Tokens and
+    Durations". The other arguments and the result are those of `rnnt_loss`.
+
+    Args:
+        durations: The D ascending numbers of frames that the last D scores of a row stand for.
+        blank: The blank's class among the C tokens. Negative counts from the last token.
+        sigma: Subtracted from the log-probability of every arc, which favours long durations.
+    """
+    return _Call(
+        _binding.TDT,
+        arrays.as_scores(scores, "NTUC", targets),
+        "NTUC",
+        (targets, input_lengths, target_lengths),
+        durations=as_durations(durations),
+        blank=blank,
+        sigma=sigma,
+        from_logits=from_logits,
+        zero_infinity=zero_infinity,
+        fastemit_lambda=fastemit_lambda,
+        delay_penalty=delay_penalty,
+    ).loss()
+
+
+def tdt_loss_and_grad(
+    scores: ArrayLike,
+    targets: Any,
+    input_lengths: ArrayLike | None = None,
+    target_lengths: ArrayLike | None = None,
+    *,
+    durations: Sequence[int],
+    blank: int = 0,
+    sigma: float = 0.0,
+    from_logits: bool = True,
+    zero_infinity: bool = False,
+    fastemit_lambda: float = 0.0,
+    delay_penalty: float = 0.0,
+    out: Array | None = None,
+) -> tuple[Array, Array]:
+    """`tdt_loss`, and the gradient of its sum, shaped and typed like `scores`.
+
+    `out` receives the gradient. Pass `scores` itself, and the gradient takes no new memory.
+    """
+    return _Call(
+        _binding.TDT,
+        arrays.as_scores(scores, "NTUC", targets),
+        "NTUC",
+        (targets, input_lengths, target_lengths),
+        durations=as_durations(durations),
+        blank=blank,
+        sigma=sigma,
+        from_logits=from_logits,
+        zero_infinity=zero_infinity,
+        fastemit_lambda=fastemit_lambda,
+        delay_penalty=delay_penalty,
+    ).loss_and_gradient(out)
+
+
+class _Call:
+    """A problem, and the arrays that it points at."""
+
+    def __init__(
+        self, kind: int, scores: Array, layout: str, labels: tuple[Any, Any, Any], **options: Any
+    ) -> None:
+        self._scores, self._layout = scores, layout
+        batch = arrays.batch_major(scores, layout)
+        self._samples = len(batch)
+        self._labels = Labels(batch.shape, *labels)
+        self._problem = arrays.describe(kind, batch, self._labels, **options)
+
+    def loss(self) -> Array:
+        return self._compute(_binding.GATHER | _binding.LATTICE)
+
+    def loss_and_gradient(self, out: Array | None) -> tuple[Array, Array]:
+        scores = self._scores
+        self._problem.validate()  # Before the gradient is allocated.
+        if out is not None:
+            arrays.check_out(out, scores)
+        is_direct = out is not None and arrays.can_write_directly(out, scores)
+        gradient = out if out is not None and is_direct else np.empty(scores.shape, scores.dtype)
+        loss = self._compute(
+            _binding.GATHER | _binding.LATTICE | _binding.SCATTER,
+            gradient=gradient,
+            gradient_strides=arrays.element_strides(arrays.batch_major(gradient, self._layout)),
+        )
+        if out is None or is_direct:
+            return loss, gradient
+        out[...] = gradient
+        return loss, out
+
+    def _compute(self, stages: int, **buffers: Any) -> Array:
+        loss = np.empty(self._samples, arrays.real_type(self._scores))
+        self._problem.compute(stages, loss=loss, **buffers)
+        return loss

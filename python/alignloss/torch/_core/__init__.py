@@ -1,0 +1,1 @@
+"""From tensors to calls of the core. Nothing here knows of gradients."""

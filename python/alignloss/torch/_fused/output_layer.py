@@ -1,0 +1,108 @@
+"""An output layer that runs on a chunk of rows at a time, for the losses that own theirs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._core import arguments
+from .._core.errors import ArgumentError
+from .._core.problem import real_type
+
+# The least and the most that a chunk takes. A GPU wants few products.
+CHUNK_BYTES = {"cpu": (8 << 20, 32 << 20), "cuda": (32 << 20, 512 << 20)}
+_MOST_UNITS = 1 << 30
+_FEWEST_ROWS = 256  # A shorter product spends its time reading the weight.
+
+
+def check_layer(inputs: dict[str, Tensor], weight: Tensor, bias: Tensor | None) -> torch.dtype:
+    """Returns the type that `torch.nn.functional.linear` would multiply in, autocast included."""
+    arguments.check_scores("weight", weight, (2,), "(C, H)")
+    if arguments.are_known(weight.shape[1]) and weight.shape[1] > _MOST_UNITS:
+        raise ArgumentError(f"weight has {weight.shape[1]} units, but may have {_MOST_UNITS}")
+    for name, tensor in inputs.items():
+        if tensor.shape[-1] != weight.shape[1]:
+            raise ArgumentError(
+                f"{name} has shape {tuple(tensor.shape)}, but weight is (C, H) = "
+                f"{tuple(weight.shape)}, so its last size must be {weight.shape[1]}"
+            )
+    if bias is not None:
+        arguments.check_scores("bias", bias, (1,), "(C,)")
+        if bias.shape[0] != weight.shape[0]:
+            raise ArgumentError(f"bias has {len(bias)} classes, but weight has {len(weight)}")
+        inputs = {**inputs, "bias": bias}
+    for name, tensor in inputs.items():
+        if tensor.device != weight.device:
+            raise ArgumentError(f"{name} is on {tensor.device}, but weight is on {weight.device}")
+        if _product_type(tensor) != _product_type(weight):
+            raise ArgumentError(f"{name} has type {tensor.dtype}, but weight has {weight.dtype}")
+    return _product_type(weight)
+
+
+def _product_type(tensor: Tensor) -> torch.dtype:
+    device = tensor.device.type
+    if device != "meta" and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
+
+
+def rows_per_chunk(
+    device: torch.device, allowed_rows: int, weight_shape: Sequence[int], size: int
+) -> int:
+    """How many rows to multiply at once, in about the memory of `allowed_rows` rows of logits."""
+    classes, width = weight_shape
+    least, most = CHUNK_BYTES[device.type]
+    budget = min(max(allowed_rows * classes * size, least), most)
+    return max(budget // (max(classes + 2 * width, 1) * size), _FEWEST_ROWS)
+
+
+def new_gradients(inputs: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """Zeros to sum in, never in half precision."""
+    return [
+        x.new_zeros(x.shape, dtype=real_type(x)) if x is not None and is_wanted else None
+        for x, is_wanted in zip(inputs, wanted)
+    ]
+
+
+class OutputLayer:
+    """`gain * hidden @ weight.T + bias`, multiplied in `dtype`."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, gain: float = 1.0
+    ) -> None:
+        self.weight = weight.to(dtype)
+        self.bias = None if bias is None else bias.to(dtype)
+        self.gain = gain
+        self._buffer = self.weight.new_empty((0, len(weight)))
+
+    def reserve(self, rows: int) -> None:
+        if rows > len(self._buffer):
+            self._buffer = self.weight.new_empty((rows, len(self.weight)))
+
+    def no_rows(self) -> tuple[Tensor, Tensor]:
+        """Logits and their nodes, for a problem whose rows come later."""
+        return self._buffer[:0], self.weight.new_empty(0, dtype=torch.int64)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Valid until the next call."""
+        logits = self._buffer[: len(hidden)]
+        start, beta = (logits, 0) if self.bias is None else (self.bias, 1)
+        return torch.addmm(start, hidden, self.weight.T, beta=beta, alpha=self.gain, out=logits)
+
+    def backpropagate(
+        self, gradient: Tensor, hidden: Tensor, totals: Sequence[Tensor | None], to_hidden: bool
+    ) -> Tensor | None:
+        """Adds to the weight's and the bias's gradients, and returns that of `hidden` if asked."""
+        weight_total, bias_total = totals
+        if bias_total is not None:
+            bias_total += gradient.sum(0, dtype=bias_total.dtype)
+        if weight_total is not None:
+            if weight_total.dtype == gradient.dtype:
+                weight_total.addmm_(gradient.T, hidden, alpha=self.gain)
+            else:
+                weight_total.add_(gradient.T @ hidden, alpha=self.gain)
+        if not to_hidden:
+            return None
+        return hidden.new_empty(hidden.shape).addmm_(gradient, self.weight, beta=0, alpha=self.gain)

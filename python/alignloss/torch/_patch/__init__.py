@@ -1,0 +1,1 @@
+"""`install()`, which puts our losses behind the names of others."""

@@ -1,0 +1,77 @@
+"""Puts our losses behind PyTorch's and torchaudio's own names."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._autograd import internals
+from . import stand_ins
+
+Function = Callable[..., Any]
+
+# The compiler's cache on disk knows `F.ctc_loss` by name, and must not mix up the two.
+_CACHE_TAG = "+alignloss"
+_originals: dict[str, Function] = {}
+
+
+def install() -> None:
+    """Makes PyTorch's CTC loss, and torchaudio's RNN-T loss and aligner, run alignloss."""
+    if _originals:
+        return
+    found = {"ctc_loss": torch.ctc_loss}
+    try:
+        audio = importlib.import_module("torchaudio.functional")
+        found |= {x: getattr(audio, x) for x in ("rnnt_loss", "forced_align") if hasattr(audio, x)}
+    except (ImportError, OSError):  # It is missing, or was built for another PyTorch.
+        pass
+    for name, original in found.items():
+        _rebind(name, original, _replacement(name, original))
+    _originals.update(found)
+    internals.tag_compiled_code(_CACHE_TAG, True)
+
+
+def uninstall() -> None:
+    """Brings the originals back."""
+    while _originals:
+        name, original = _originals.popitem()
+        _rebind(name, _replacement(name, original), original)
+    internals.tag_compiled_code(_CACHE_TAG, False)
+
+
+def _rebind(name: str, old: Function, new: Function) -> None:
+    """In every module, since many import the function by name."""
+    for module in list(sys.modules.values()):
+        if inspect.getattr_static(module, name, None) is old:  # This wakes no lazy module.
+            setattr(module, name, new)
+
+
+@functools.cache
+def _replacement(name: str, original: Function) -> Function:
+    stand_in = getattr(stand_ins, name)
+
+    @functools.wraps(original, assigned=("__module__", "__name__", "__doc__"))
+    def replacement(*arguments: Any, **keywords: Any) -> Any:
+        def ask_original(targets: torch.Tensor) -> None:
+            if len(arguments) > 1:
+                original(arguments[0], targets, *arguments[2:], **keywords)
+            else:
+                original(*arguments, **keywords | {"targets": targets})
+
+        if _originals and stand_ins.takes(stand_in, arguments, keywords):
+            return stand_in(ask_original, *arguments, **keywords)
+        return original(*arguments, **keywords)
+
+    # TorchScript keeps the original, so that a saved model still loads without alignloss.
+    if inspect.isbuiltin(original):
+        internals.script_as(replacement, f"aten::{name}")
+    else:
+        vars(replacement)["__prepare_scriptable__"] = lambda: original
+    replacement.__qualname__ = name  # For pickle.
+    return replacement
