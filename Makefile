@@ -1,10 +1,10 @@
 # Each target sets up what it needs, under .nox/ and build/. ARGS goes to pytest or the script.
 .PHONY: test quick demo demo-transducer bench bench-steps bench-scale bench-toolkits fuzz wheel \
-        test-arm test-macos test-toolkits test-install clean
+        test-arm test-macos test-toolkits test-oldest-torch test-install clean
 
 # The longest come first, as they run JOBS at a time.
 CHECKS = tests-torch check-sanitize tests-numpy tests-tensorflow tests-jax tests-mindspore \
-         tests-mxnet check-lint
+         tests-mxnet tests-paddle check-lint
 JOBS = 2
 
 test:
@@ -43,7 +43,10 @@ fuzz:
 	ci/nox --sessions fuzz -- $(ARGS)
 
 test-toolkits:
-	ci/nox --sessions build toolkits oldest_torch -- $(ARGS)
+	ci/nox --sessions build toolkits -- $(ARGS)
+
+test-oldest-torch:
+	ci/nox --sessions build oldest_torch -- $(ARGS)
 
 test-arm:
 	ci/nox --sessions arm

@@ -34,6 +34,7 @@ FRAMEWORKS = {
     ],
     "jax": ["jax==0.10.2", "optax==0.2.9", "flatbuffers", KERAS],
     "tensorflow": ["tensorflow==2.22.0"],
+    "paddle": ["paddlepaddle==3.3.1", "setuptools"],
     "mindspore": ["mindspore==2.10.0", "numpy==1.26.4"],
 }
 # torchaudio does not import beside the CPU-only PyTorch that the tests can use.
@@ -221,19 +222,47 @@ def bench(session: nox.Session, framework: str) -> None:
         session.run("python", "benchmarks/tdt.py")
 
 
+def install_toolkits(session: nox.Session) -> None:
+    """ESPnet's and SpeechBrain's pins would clash with NeMo's, so their needs are listed here."""
+    needs = (
+        *("typeguard", "hyperpyyaml", "joblib", "sentencepiece", "soundfile", "librosa"),
+        *("requests", "humanfriendly", "torch_complex", "configargparse", "kaldiio"),
+        *("opt_einsum", "editdistance", "h5py"),
+    )
+    install_wheel(
+        session, "pytest", "hypothesis", *BENCHMARKED["torch"], "nemo_toolkit[asr]==3.0.0", *needs
+    )
+    session.install("--no-deps", "torchaudio==2.11.0", "espnet==202511", "speechbrain==1.1.2")
+
+
 @nox.session
 def toolkits(session: nox.Session) -> None:
-    """`alignloss.torch.install()` under torchaudio, ESPnet and SpeechBrain."""
-    helpers = ("typeguard", "hyperpyyaml", "tqdm", "packaging", "joblib", "sentencepiece", "scipy")
-    install_wheel(session, "pytest", *BENCHMARKED["torch"], *helpers)
-    session.install("--no-deps", "torchaudio==2.11.0", "espnet==202511", "speechbrain==1.0.3")
+    """The real classes and trainers of NeMo, ESPnet, SpeechBrain and torchaudio."""
+    install_toolkits(session)
     session.run("pytest", "tests/python/toolkits", *session.posargs)
+
+
+@nox.session
+def rehearse(session: nox.Session) -> None:
+    """`ci/gpu`, with the shim in the GPU's place."""
+    builders = ("scikit-build-core", "cython", "cmake", "ninja", "jaxlib==0.10.2")
+    testers = (
+        "pytest",
+        "hypothesis",
+        "ml_dtypes",
+        "torch==2.13.0",
+        "transformers",
+        "jax==0.10.2",
+        "optax==0.2.9",
+    )
+    session.install(*builders, *testers)
+    session.run("ci/gpu", "--rehearse", external=True, env={"PYTHON": "python"})
 
 
 @nox.session
 def oldest_torch(session: nox.Session) -> None:
     install_wheel(session, "pytest", "hypothesis", "setuptools", "torch==2.4.1", "numpy>=2")
-    names = ("ctc", "rnnt", "autograd", "graphs", "install")
+    names = ("ctc", "rnnt", "autograd", "graphs", "install", "fuse")
     files = (f"tests/python/torch/test_{name}.py" for name in names)
     session.run("pytest", *files, *session.posargs)
 
@@ -249,14 +278,16 @@ def bench_scale(session: nox.Session) -> None:
 @nox.session
 def bench_toolkits(session: nox.Session) -> None:
     """Whole training steps, before and after a toolkit's one line."""
-    install_wheel(session, *BENCHMARKED["torch"], "transformers")
+    install_toolkits(session)
     session.run("python", "benchmarks/toolkits.py", *session.posargs)
+    if not session.posargs:
+        session.run("python", "benchmarks/toolkit_joiners.py")
 
 
 @nox.session
 def bench_steps(session: nox.Session) -> None:
     """Whole training steps, with the output layer: time and peak memory."""
-    for_trained_models = ("matplotlib", "scikit-learn", "tqdm", "soundfile", "transformers")
+    for_trained_models = ("matplotlib", "scikit-learn", "tqdm", "librosa", "transformers")
     install_wheel(session, *BENCHMARKED["torch"], *for_trained_models)
     session.install("--no-deps", "torchaudio==2.11.0")
     session.run("python", "benchmarks/steps.py", *session.posargs)

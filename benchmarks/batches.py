@@ -42,7 +42,7 @@ SMALL_SHAPES = {
     "plate-16": Shape("ctc", 18, 16, 68, 7),
     "rnnt-word": Shape("rnnt", 15, 1, 37, 4),
 }
-SHAPES = LARGE_SHAPES | SMALL_SHAPES
+SHAPES = LARGE_SHAPES | SMALL_SHAPES | {"paddleocr": Shape("ctc", 40, 128, 18385, 25)}
 HALF_TYPES = ("float16", "bfloat16")
 VARIANTS = ("plain", "ragged", "peaked", "odd", "single", *HALF_TYPES)
 

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import ctypes
 import dataclasses
 import math
-import re
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from unittest import mock
 
 import torch
@@ -18,6 +15,7 @@ from torch import Tensor
 import models
 import trained_models
 from alignloss.torch._fused.output_layer import OutputLayer
+from memory import watch_memory
 from models import Loss, Model, Size
 
 TRANSDUCERS = {
@@ -44,22 +42,6 @@ def step(model: Model, loss: Loss) -> tuple[Tensor, ...]:
     if gradients[0].is_cuda:
         torch.cuda.synchronize()
     return gradients
-
-
-def watch_memory(device: torch.device) -> Callable[[], int]:
-    """Returns a function that tells how far the peak has risen above the present, in bytes."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_allocated()
-        return lambda: torch.cuda.max_memory_allocated() - held
-
-    def peak() -> int:
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-    ctypes.CDLL(None).malloc_trim(0)  # Else a step could reuse freed memory, and not be charged.
-    Path("/proc/self/clear_refs").write_text("5")
-    before = peak()
-    return lambda: peak() - before
 
 
 def shares_skipped(model: Model, loss: Loss) -> tuple[float, float]:

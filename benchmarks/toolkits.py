@@ -1,6 +1,7 @@
 """Times whole training steps before and after the line that installs alignloss.
 
-A step is the forward pass, the loss, the backward pass and Adam's update, on random weights.
+A step is the forward pass, the loss, the backward pass and Adam's update. Parakeet has its trained
+weights and real speech, and the others are random.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ from torch import Tensor, nn
 
 import alignloss.torch
 import alignloss.transformers
+import librivox
+from memory import watch_memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,12 @@ def wav2vec2(samples: int, seconds: int, **sizes: Any) -> Training:
     audio = torch.randn(samples, 16_000 * seconds)
     labels = torch.randint(1, 32, (samples, 14 * seconds))
     return Training(model, lambda: model(audio, labels=labels).loss, alignloss.transformers)
+
+
+def parakeet() -> Training:
+    model, batch = librivox.parakeet_and_batch()
+    model.train()
+    return Training(model, lambda: model(**batch).loss, alignloss.transformers)
 
 
 class LineReader(nn.Module):
@@ -71,7 +80,8 @@ SMALL_WAV2VEC2 = {
     "num_attention_heads": 2,
     "num_conv_pos_embeddings": 16,
 }
-TRAININGS = {
+TRAININGS: dict[str, Callable[[], Training]] = {
+    "Parakeet TDT 0.6B v3, clips of 18 and 12 s": parakeet,
     "Wav2Vec2 base, 1 clip of 4 s": functools.partial(wav2vec2, 1, 4),
     "Wav2Vec2, 2 layers of 128, 8 clips of 10 s": functools.partial(
         wav2vec2, 8, 10, **SMALL_WAV2VEC2
@@ -82,31 +92,34 @@ TRAININGS = {
 }
 
 
-def best_milliseconds(training: Training, seconds: float) -> tuple[float, float]:
-    """Before and after. They take turns, which spreads the machine's slow spells over both."""
+def measure(training: Training, seconds: float) -> list[tuple[float, float]]:
+    """The least milliseconds and rise in MiB, before and after. The two take turns."""
     # At a rate of 0 the update does all its work, and every step meets the same weights.
     optimizer = torch.optim.Adam(training.model.parameters(), lr=0.0)
 
-    def step(switch: Callable[[], None]) -> tuple[float, float]:
+    def step(switch: Callable[[], None], is_watched: bool = False) -> tuple[float, float, float]:
         switch()
         torch.manual_seed(0)
-        start = time.perf_counter()
         optimizer.zero_grad()
+        # Watching frees the heap, which would slow the step.
+        growth = watch_memory(torch.device("cpu")) if is_watched else int
+        start = time.perf_counter()
         loss = training.loss()
         loss.backward()
         optimizer.step()
-        return 1e3 * (time.perf_counter() - start), loss.item()
+        return 1e3 * (time.perf_counter() - start), growth() / 2**20, loss.item()
 
+    switches = (training.front_end.uninstall, training.front_end.install)
+    step(switches[1])  # Adam takes its memory.
+    mebibytes = [step(switch, is_watched=True)[1] for switch in switches]
     rounds: list[tuple[float, float]] = []
     deadline = time.perf_counter() + seconds
-    while len(rounds) < 3 or time.perf_counter() < deadline:
-        before, stock_loss = step(training.front_end.uninstall)
-        after, our_loss = step(training.front_end.install)
+    while len(rounds) < 2 or time.perf_counter() < deadline:
+        (before, _, stock_loss), (after, _, our_loss) = map(step, switches)
         torch.testing.assert_close(our_loss, stock_loss, rtol=1e-4, atol=0)
         rounds.append((before, after))
     training.front_end.uninstall()
-    before, after = map(min, zip(*rounds))
-    return before, after
+    return list(zip(map(min, zip(*rounds)), mebibytes))
 
 
 def main() -> None:
@@ -119,14 +132,15 @@ def main() -> None:
     if not names:
         parser.error(f"no model's name holds {options.only!r}")
     torch.set_num_threads(options.threads)
-    print("| Model and batch | Parameters | Before, ms | After, ms | Speed-up |")
-    print("|---|---|---|---|---|")
+    print("| Model | Parameters | Before, ms | After, ms | Gain | Before, MiB | After, MiB |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for name in names:
         torch.manual_seed(0)
         training = TRAININGS[name]()
         millions = sum(weights.numel() for weights in training.model.parameters()) / 1e6
-        before, after = best_milliseconds(training, options.seconds)
-        figures = f"{millions:.1f} M | {before:.1f} | {after:.1f} | {before / after:.2f}x"
+        (before, held), (after, now_held) = measure(training, options.seconds)
+        figures = f"{millions:.1f} M | {before:.0f} | {after:.0f} | {before / after:.2f}x"
+        figures += f" | {held:.0f} | {now_held:.0f}"
         print(f"| {name} | {figures} |", flush=True)
 
 

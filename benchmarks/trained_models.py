@@ -7,16 +7,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
 import alignloss.torch
+import librivox
 import models
 from models import Model
 
 ROOT = Path(__file__).parents[1]
-PARAKEET = "nvidia/parakeet-tdt-0.6b-v3"
+_DROPOUT = 0.2
 
 
 def digits(device: torch.device) -> tuple[str, Model]:
@@ -36,37 +36,40 @@ def digits(device: torch.device) -> tuple[str, Model]:
 
 
 def parakeet(device: torch.device) -> tuple[str, Model]:
-    """Downloads 2.5 GB. The speech is the tests' recording, four times over."""
-    transformers, soundfile = map(importlib.import_module, ("transformers", "soundfile"))
-    processor = transformers.AutoProcessor.from_pretrained(PARAKEET)
-    model = transformers.ParakeetForTDT.from_pretrained(PARAKEET)
-    audio, rate = soundfile.read(ROOT / "tests/fixtures/young_man.wav", dtype="float32")
-    features = processor.feature_extractor(
-        np.tile(audio, 4), sampling_rate=rate, return_tensors="pt"
-    )
-    text = " ".join(["He was not an ill-disposed young man."] * 4)
-    targets = processor.tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
+    """Its joiner, with the dropout that NeMo trains it with."""
+    model, batch = librivox.parakeet_and_batch()
     with torch.no_grad():
-        encoded = model.get_audio_features(**features).pooler_output
-        predicted = model.decoder(F.pad(targets, (1, 0), value=model.config.blank_token_id))
-    tensors = (encoded, predicted, model.joint.head.weight, model.joint.head.bias)
+        heard = model.get_audio_features(batch.input_features, batch.attention_mask)
+        predicted = model.decoder(batch.decoder_input_ids)
+    tensors = (heard.pooler_output, predicted, model.joint.head.weight, model.joint.head.bias)
     inputs = encoded, predicted, weight, bias = tuple(
         x.detach().to(device).requires_grad_() for x in tensors
     )
-    (_, frames, width), count = encoded.shape, targets.shape[1]
-    labels = (targets, [frames], [count])
+    frames, counts = (
+        heard.attention_mask.sum(-1),
+        (batch.labels != model.config.pad_token_id).sum(-1),
+    )
+    labels = (batch.labels, frames, counts)
     options: dict[str, Any] = {"durations": model.config.durations}
-    unfused = "Joiner + `tdt_loss`"
+
+    def unfused() -> torch.Tensor:
+        hidden = F.dropout((encoded[:, :, None] + predicted[:, None]).relu(), _DROPOUT)
+        return alignloss.torch.tdt_loss(F.linear(hidden, weight, bias), *labels, **options)
+
     losses = {
-        unfused: lambda: alignloss.torch.tdt_loss(
-            F.linear((encoded[:, :, None] + predicted[:, None]).relu(), weight, bias),
+        "Joiner + `tdt_loss`": unfused,
+        models.FUSED: lambda: alignloss.torch.linear_rnnt_loss(
+            encoded,
+            predicted,
+            weight,
+            bias,
             *labels,
+            activation="relu",
+            dropout=_DROPOUT,
             **options,
         ),
-        models.FUSED: lambda: alignloss.torch.linear_rnnt_loss(
-            encoded, predicted, weight, bias, *labels, activation="relu", **options
-        ),
     }
-    nodes = frames * (count + 1)
-    size = models.Size(1, frames, count, width, len(weight))
-    return f"parakeet: {size}", Model(inputs, losses, unfused, nodes * len(weight) * 4, nodes)
+    (samples, longest, width), positions = encoded.shape, predicted.shape[1]
+    size = models.Size(samples, longest, positions - 1, width, len(weight))
+    logit_bytes = 4 * samples * longest * positions * len(weight)
+    return f"parakeet: {size}", Model(inputs, losses, None, logit_bytes, int(frames @ (counts + 1)))

@@ -1,59 +1,72 @@
-"""Fine-tunes wav2vec 2.0 on one recording with our loss, beside the model's built-in one."""
+"""Fine-tunes a speech model from transformers on one recording.
+
+The one line that is ours is `alignloss.transformers.install()`. The default model is 2.4 GB, and
+training it takes about 12 GiB of memory.
+"""
 
 from __future__ import annotations
 
 import argparse
 import sys
+import time
 from pathlib import Path
 
 import torch
+import transformers
 
+import alignloss.torch
 import alignloss.transformers
+import spoken
 import wav2vec2
 
+PARAKEET = "nvidia/parakeet-tdt-0.6b-v3"
 
-def finetune(audio_path: Path, transcript_path: Path, steps: int) -> None:
-    vocabulary = wav2vec2.load_vocabulary()
-    words = wav2vec2.read_transcript(transcript_path, vocabulary)
-    targets = torch.tensor([wav2vec2.target_of(words, vocabulary)])
-    audio = torch.from_numpy(wav2vec2.read_audio(audio_path))[None]
+
+def finetune(audio_path: Path, transcript_path: Path, steps: int, name: str = PARAKEET) -> None:
+    audio = wav2vec2.read_samples(audio_path)
+    if not (text := " ".join(spoken.read_text(transcript_path).split())):
+        raise ValueError("the transcript has no words")
 
     alignloss.transformers.install()  # All that a training script needs.
     torch.manual_seed(0)
-    model = wav2vec2.load_model()
-    model.freeze_feature_encoder()
-    model.train()
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
-    print("step   alignloss    built-in   largest difference of gradients")
-    for step in range(steps):
-        output = model(audio, labels=targets)
-        loss, logits = output.loss, output.logits.transpose(0, 1)
-        frames, letters = torch.tensor([[len(logits)], [targets.shape[1]]])
-        if loss.isinf():
-            raise ValueError(f"{targets.shape[1]} letters do not fit in {len(logits)} frames")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    config = transformers.AutoConfig.from_pretrained(name)
+    config.apply_spec_augment = False  # Not every checkpoint has an embedding for masked frames.
+    model = getattr(transformers, config.architectures[0]).from_pretrained(name, config=config)
+    model.to(device).train()
+    for module in model.modules():  # One recording is too few for batch statistics.
+        if isinstance(module, torch.nn.BatchNorm1d):
+            module.eval()
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    batch = processor(
+        audio=[audio], text=[text], sampling_rate=wav2vec2.SAMPLE_RATE, return_tensors="pt"
+    ).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-6)
 
-        # For comparison only: what the model computes without `install`.
-        stock = torch.nn.functional.ctc_loss(
-            logits.log_softmax(-1), targets, frames, letters, reduction="sum"
-        )
-        ours, built_in = (
-            torch.autograd.grad(x, output.logits, retain_graph=True)[0] for x in (loss, stock)
-        )
-        difference = (ours - built_in).abs().max().item()
-        print(f"{step:4}{loss.item():12.5f}{stock.item():12.5f}{difference:10.1e}")
+    print("step        loss  seconds")
+    for step in range(steps):
+        start = time.perf_counter()
+        loss = model(**batch).loss
+        if loss.isinf():
+            raise ValueError("the transcript is too long for the recording")
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        print(f"{step:4}{loss.item():12.5f}{time.perf_counter() - start:9.1f}", flush=True)
+    print(f"{alignloss.torch.fuse_status(model).fused} of {steps} steps went without the logits.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("audio", type=Path, help="a WAV file of a few seconds")
-    parser.add_argument("transcript", type=Path, help="a UTF-8 text file")
+    parser.add_argument("audio", type=Path, help="a recording of up to about 20 seconds")
+    parser.add_argument("transcript", type=Path, help="a text file, in the model's own spelling")
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument(
+        "--model", default=PARAKEET, help="a CTC or transducer model's name or folder"
+    )
     options = parser.parse_args()
     try:
-        finetune(options.audio, options.transcript, options.steps)
+        finetune(options.audio, options.transcript, options.steps, options.model)
     except (OSError, ValueError) as error:
         sys.exit(f"finetune_speech: {error}")
 

@@ -42,7 +42,13 @@ def load_model() -> Any:
 
 
 def read_audio(path: Path) -> NDArray[np.float32]:
-    """Mono at the model's rate, with zero mean and unit variance."""
+    """With zero mean and unit variance."""
+    audio = read_samples(path)
+    return np.asarray((audio - audio.mean()) / (audio.std() + 1e-7), np.float32)
+
+
+def read_samples(path: Path) -> NDArray[np.float32]:
+    """Mono, at the model's rate."""
     with path.open("rb") as file:
         try:
             channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
@@ -50,8 +56,7 @@ def read_audio(path: Path) -> NDArray[np.float32]:
             raise ValueError(f"{path} is not audio: {error.error_string}") from None
     if len(channels) * SAMPLE_RATE < SHORTEST_INPUT * rate:
         raise ValueError(f"{path} is shorter than the model's first frame, 25 ms")
-    audio = resample_poly(channels.mean(axis=1), SAMPLE_RATE, rate)
-    return np.asarray((audio - audio.mean()) / (audio.std() + 1e-7), np.float32)
+    return np.asarray(resample_poly(channels.mean(axis=1), SAMPLE_RATE, rate), np.float32)
 
 
 def read_transcript(

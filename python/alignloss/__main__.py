@@ -1,24 +1,32 @@
-"""`python -m alignloss`: what this installation has, and whether its answers are right."""
+"""`python -m alignloss`: what this installation has, and its commands."""
 
 import argparse
 import sys
 
-from . import __version__, _binding, _check, _libraries, get_num_threads, paths
+from . import __version__, _binding, _check, _libraries, _run, get_num_threads, paths
 
 _HOOKS = ("mxnet", "jax", "tensorflow", "mindspore")
 
 
 def _main() -> None:
     parser = argparse.ArgumentParser(
-        prog="python -m alignloss", description="Says what this installation has."
+        prog="python -m alignloss", description="With no command, says what this installation has."
     )
-    parser.add_argument(
-        "command",
-        nargs="?",
-        choices=["check"],
+    commands = parser.add_subparsers(dest="command")
+    commands.add_parser(
+        "check",
         help="runs known answers through every backend and installed framework, and times them; "
         "the exit status is 1 if an answer is wrong",
     )
+    run = commands.add_parser(
+        "run",
+        usage="%(prog)s SCRIPT|-m MODULE [ARGUMENT...]",
+        help="runs a Python program with our losses in each toolkit that it or its workers import",
+    )
+    if sys.argv[1:2] == ["run"] and sys.argv[2:3] not in (["-h"], ["--help"]):
+        if sys.argv[2:] in ([], ["-m"]):
+            run.error("it needs a script, or -m and a module")
+        _run.run(sys.argv[2:])  # The rest is the program's, and is not ours to parse.
     command = parser.parse_args().command
     try:
         instruction_set = _binding.instruction_set()

@@ -27,6 +27,7 @@ cdef extern from "alignloss.h" nogil:
         ALIGNLOSS_LATTICE
         ALIGNLOSS_SCATTER
         ALIGNLOSS_CLEAR
+        ALIGNLOSS_BLANK_LABELS_AFTER_A_BLANK
         ALIGNLOSS_BLANK_LABELS_LIKE_OTHERS
 
     ctypedef struct alignloss_integers:
@@ -119,7 +120,7 @@ cdef class Problem:
     cdef alignloss_integers copy_of(self, list values) except *
     cdef Problem copy(self)
     cdef int set_scores(self, scores, strides, row_nodes, int64_t rows) except -1
-    cpdef object admit_blank_labels(self, warn)
+    cpdef object admit_blank_labels(self, warn, int64_t rule=*)
     cpdef size_t saved_size(self) except? 0
     cdef int run_on_host(self, int32_t stages, alignloss_buffers* buffers) except -1
     cdef int run(self, int32_t stages, const alignloss_buffers* buffers) except -1

@@ -41,6 +41,7 @@ cdef extern from *:
 CTC, CTC_UNMERGED, RNNT = ALIGNLOSS_CTC, ALIGNLOSS_CTC_UNMERGED, ALIGNLOSS_RNNT
 TDT, ARCS = ALIGNLOSS_TDT, ALIGNLOSS_ARCS
 CLEAR = ALIGNLOSS_CLEAR
+BLANK_LABELS_AFTER_A_BLANK = ALIGNLOSS_BLANK_LABELS_AFTER_A_BLANK
 BLANK_LABELS_LIKE_OTHERS = ALIGNLOSS_BLANK_LABELS_LIKE_OTHERS
 GATHER, LATTICE, SCATTER = ALIGNLOSS_GATHER, ALIGNLOSS_LATTICE, ALIGNLOSS_SCATTER
 BACKENDS = {"native": ALIGNLOSS_NATIVE, "cudnn": ALIGNLOSS_CUDNN}
@@ -255,13 +256,13 @@ cdef class Problem:
     def validate(self):
         check(alignloss_validate(&self.c), self.error)
 
-    cpdef object admit_blank_labels(self, warn):
-        """Takes them as PyTorch does. If the host sees one, `warn` gets our objection to it."""
+    cpdef object admit_blank_labels(self, warn, int64_t rule=ALIGNLOSS_BLANK_LABELS_LIKE_OTHERS):
+        """If the host sees one, `warn` gets our objection to it."""
         self.c.allow_blank_labels = 0
         cdef bint objects = alignloss_validate(&self.c) != ALIGNLOSS_OK
         objection = alignloss_last_error().decode(errors="replace") if objects else None
         if objects or self.c.integers_on_device:  # Otherwise cuDNN can still take the batch.
-            self.c.allow_blank_labels = ALIGNLOSS_BLANK_LABELS_LIKE_OTHERS
+            self.c.allow_blank_labels = rule
         if objects:
             self.validate()
             warn(objection)

@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from .. import _binding
 from .._numpy.hessian import ctc_hessian_product
-from . import _handler
+from . import _handler, _sharding
 from ._handler import Batch, Loss
 
 
@@ -44,9 +44,11 @@ class _Operation:
         primitive.def_abstract_eval(self._result_types)
         primitive.def_impl(self._run_alone)
         batching.primitive_batchers[primitive] = self._as_one_batch
+        _sharding.ask_for_devices(primitive)
         for platform, function in lowerings.items():
-            lowering = mlir.lower_fun(functools.partial(_unflattened, function), True)
-            mlir.register_lowering(primitive, lowering, platform)
+            mlir.register_lowering(
+                primitive, functools.partial(_lower, function, platform), platform
+            )
 
     def __call__(self, loss: Loss, logits: jax.Array, batch: Batch, *extra: jax.Array) -> Any:
         return self._primitive.bind(logits, *batch, *extra, loss=loss)
@@ -89,6 +91,15 @@ class _Operation:
         results = self._primitive.bind(*(jax.lax.collapse(x, 0, 2) for x in stacks), loss=loss)
         unfolded = [result.reshape(stacks[0].shape[:2] + result.shape[1:]) for result in results]
         return unfolded, [0] * len(results)
+
+
+def _lower(
+    function: Callable[..., Any], platform: str | None, context: Any, *arrays: Any, loss: Loss
+) -> Any:
+    compute: Callable[..., Any] = functools.partial(_unflattened, function, loss=loss)
+    if platform and _sharding.is_left_to_the_compiler(context):
+        compute = _sharding.by_sample(compute)
+    return mlir.lower_fun(compute, True)(context, *arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -5,6 +5,7 @@ from .. import _frameworks
 with _frameworks.required("torch"):
     from ._align import TokenSpan, forced_align, merge_tokens
     from ._ctc import CTCLoss, ctc_backend, ctc_loss
+    from ._fused.fuse import fuse, fuse_status, unfuse
     from ._fused.joint import joint_rnnt_loss
     from ._fused.linear_ctc import linear_ctc_loss
     from ._fused.linear_rnnt import linear_rnnt_loss
@@ -21,6 +22,8 @@ __all__ = [
     "ctc_backend",
     "ctc_loss",
     "forced_align",
+    "fuse",
+    "fuse_status",
     "install",
     "joint_rnnt_loss",
     "lattice_loss",
@@ -29,5 +32,6 @@ __all__ = [
     "merge_tokens",
     "rnnt_loss",
     "tdt_loss",
+    "unfuse",
     "uninstall",
 ]

@@ -1,6 +1,7 @@
 """The token-and-duration transducer's loss."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from ._core.errors import ArgumentError
 _LOSS = Loss(
     "tdt_loss",
     _binding.TDT,
-    "int blank, int[] durations, float sigma",
+    "int blank, int[] durations, float sigma, float fastemit_lambda=0.0, float delay_penalty=0.0",
     scores=("logits", "(N, T, U + 1, C + D)"),
 )
 
@@ -32,6 +33,8 @@ def tdt_loss(
     blank: int = -1,
     sigma: float = 0.0,
     reduction: str = "mean",
+    fastemit_lambda: float = 0.0,
+    delay_penalty: float = 0.0,
 ) -> Tensor:
     """The TDT loss of Xu et al. (2023). It is float32, or float64 for float64.
 
@@ -41,8 +44,15 @@ def tdt_loss(
         blank: Counts among the tokens, so -1 is the last of them.
         sigma: Subtracted from every step's log-probability, which favours long ones.
         reduction: "none", "sum", or "mean" over the samples.
+        fastemit_lambda, delay_penalty: As in `rnnt_loss`. FastEmit leaves the durations alone.
     """
-    options = {"blank": blank, "durations": as_durations(durations, ArgumentError), "sigma": sigma}
+    options = {
+        "blank": blank,
+        "durations": as_durations(durations, ArgumentError),
+        "sigma": sigma,
+        "fastemit_lambda": fastemit_lambda,
+        "delay_penalty": delay_penalty,
+    }
     return _LOSS.compute(logits, (targets, logit_lengths, target_lengths), reduction, options)
 
 
@@ -55,6 +65,9 @@ class TDTLoss(torch.nn.Module):
         blank: int = -1,
         sigma: float = 0.0,
         reduction: str = "mean",
+        *,
+        fastemit_lambda: float = 0.0,
+        delay_penalty: float = 0.0,
     ) -> None:
         super().__init__()
         arguments.check_reduction(reduction)
@@ -62,6 +75,12 @@ class TDTLoss(torch.nn.Module):
         self.blank = blank
         self.sigma = float(sigma)
         self.reduction = reduction
+        self.fastemit_lambda = float(fastemit_lambda)
+        self.delay_penalty = float(delay_penalty)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles lack the streaming options."""
+        super().__setstate__({"fastemit_lambda": 0.0, "delay_penalty": 0.0} | state)
 
     def forward(
         self, logits: Tensor, targets: Tensor, logit_lengths: Lengths, target_lengths: Lengths
@@ -75,4 +94,6 @@ class TDTLoss(torch.nn.Module):
             blank=self.blank,
             sigma=self.sigma,
             reduction=self.reduction,
+            fastemit_lambda=self.fastemit_lambda,
+            delay_penalty=self.delay_penalty,
         )

@@ -72,6 +72,17 @@ def rnnt(
     return _transducer(loss, logits, labels, logit_lengths, label_lengths, reduction)
 
 
+def nemotron(config: Any, logits: Tensor, labels: Tensor, encoder_outputs: Any, **_: Any) -> Tensor:
+    """These models give no lengths. Before a target's end, the padding's class is a token."""
+    frames = torch.full(labels.shape[:1], logits.shape[1])
+    if encoder_outputs.attention_mask is not None:
+        frames = encoder_outputs.attention_mask.sum(-1)
+    is_label = (labels != config.pad_token_id) & (labels != config.blank_token_id) & (labels >= 0)
+    return rnnt(
+        logits, labels, frames, (is_label.flip(-1).cumsum(-1) > 0).sum(-1), config.blank_token_id
+    )
+
+
 def tdt(
     token_logits: Tensor,
     duration_logits: Tensor,
@@ -84,7 +95,7 @@ def tdt(
     reduction: str = "mean",
     **_: Any,
 ) -> Tensor:
-    # These are slices of one tensor, but using their `_base` would go round hooks on the logits.
+    # These are slices of one tensor, but its `_base` would go round hooks. If fused, this is free.
     logits = torch.cat([token_logits, duration_logits], -1)
     loss = functools.partial(ours.tdt_loss, durations=durations, blank=blank_token_id, sigma=sigma)
     return _transducer(loss, logits, labels, logit_lengths, label_lengths, reduction)

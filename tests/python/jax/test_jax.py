@@ -291,10 +291,39 @@ def test_shard_map_over_the_labels_alone():
 
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_sharded_arrays_work_without_shard_map(axis_type):
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@both_losses
+def test_a_sharded_batch_stays_sharded_under_plain_jit(axis_type, dtype, case):
+    case = case.astype(dtype)
+    arrays, places = shuffle_padding(case)
     with jax.set_mesh(jax.make_mesh((4,), ("batch",), (axis_type,))):
-        arrays = jax.device_put(arrays_of(CTC), PartitionSpec("batch"))
-        CTC.check(*jax.jit(with_gradient(loss_of(CTC)))(*arrays))
+        arrays = jax.device_put(arrays, PartitionSpec("batch"))
+        compiled = jax.jit(with_gradient(loss_of(case))).lower(*arrays).compile()
+        assert not re.search("all-gather|all-reduce|all-to-all|collective", compiled.as_text())
+        loss, gradient = compiled(*arrays)
+        case.check(loss_of(case)(*arrays))
+    assert [len(shard.data) for shard in gradient.addressable_shards] == [2] * 4
+    case.check(loss, np.asarray(gradient)[places])
+
+
+@pytest.mark.parametrize(
+    "spec", [("data", None, "model"), (("data", "model"),), (None, None, "model"), ()]
+)
+def test_other_axes_may_be_sharded_too(spec):
+    case = conformance.random_case("ctc", 8, 20, 6, 4, ragged=True)
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model"))
+    logits, *others = arrays_of(case)
+    logits = jax.device_put(logits, NamedSharding(mesh, PartitionSpec(*spec)))
+    case.check(*jax.jit(with_gradient(loss_of(case)))(logits, *others))
+    case.check(jax.jit(jax.vmap(loss_of(case), (0, None, None, None)))(logits[None], *others)[0])
+
+
+def test_a_program_for_several_devices_can_be_exported():
+    mesh = jax.sharding.Mesh(jax.devices(), ("batch",))
+    arrays = jax.device_put(arrays_of(CTC), NamedSharding(mesh, PartitionSpec("batch")))
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("alignloss_loss")]
+    exported = jax.export.export(jax.jit(loss_of(CTC)), disabled_checks=allowed)(*arrays)
+    CTC.check(jax.export.deserialize(exported.serialize()).call(*arrays))
 
 
 def export():

@@ -1,14 +1,17 @@
 """`alignloss.torch.install()` under torchaudio and toolkits' own loss modules, before and after."""
 
+import dataclasses
 import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 import torchaudio
 from torch.testing import assert_close
 from torchaudio.functional import forced_align, rnnt_loss
 
 import alignloss.torch
+from output_layers import assert_near
 from torch_cases import counted_calls, installed, loss_and_gradient
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
@@ -39,23 +42,54 @@ def test_espnet():
     check(lambda x: head(x, FRAMES.long(), targets, COUNTS.long()), CTC)
 
 
-@pytest.fixture
-def speechbrain(monkeypatch):
-    """The last version that uses torchaudio's loss asks for a function that has since gone."""
-    monkeypatch.setattr(torchaudio, "list_audio_backends", lambda: ["soundfile"], raising=False)
-    from speechbrain.nnet import losses
-
-    return losses
-
-
 @pytest.mark.parametrize("reduction", ["mean", "batchmean", "batch", "sum"])
-def test_speechbrain_ctc(speechbrain, reduction):
+def test_speechbrain_ctc(reduction):
+    from speechbrain.nnet.losses import ctc_loss
+
     labels = (TARGETS, FRAMES / 12, COUNTS / 4)
-    check(lambda x: speechbrain.ctc_loss(x.log_softmax(-1), *labels, 0, reduction), CTC)
+    check(lambda x: ctc_loss(x.log_softmax(-1), *labels, 0, reduction), CTC)
 
 
-def test_speechbrain_transducer(speechbrain):
-    check(lambda x: speechbrain.transducer_loss(x, TARGETS, FRAMES / 12, COUNTS / 4, 0), RNNT)
+def test_torchaudios_model_is_fused():
+    def step():
+        torch.manual_seed(0)
+        logits, frames, _, _ = model(
+            features, FRAMES * 4, F.pad(TARGETS, (1, 0), value=5), COUNTS + 1
+        )
+        loss = torchaudio.transforms.RNNTLoss()(logits, TARGETS, frames.int(), COUNTS)
+        return loss, *torch.autograd.grad(loss, list(model.joiner.parameters()))
+
+    sizes = dict.fromkeys(
+        (
+            "input_dim",
+            "encoding_dim",
+            "time_reduction_input_dim",
+            "transformer_ffn_dim",
+            "symbol_embedding_dim",
+        ),
+        8,
+    )
+    model = torchaudio.models.emformer_rnnt_model(
+        **sizes,
+        **{
+            "num_symbols": 6,
+            "segment_length": 8,
+            "right_context_length": 0,
+            "time_reduction_stride": 4,
+        },
+        **{"transformer_num_heads": 2, "transformer_num_layers": 1, "transformer_dropout": 0.0},
+        **{"transformer_activation": "gelu", "transformer_left_context_length": 4},
+        **{"transformer_max_memory_size": 0, "transformer_weight_init_scale_strategy": "depthwise"},
+        **{"transformer_tanh_on_mem": True, "num_lstm_layers": 1, "lstm_layer_norm": True},
+        **{"lstm_layer_norm_epsilon": 1e-3, "lstm_dropout": 0.0},
+    )
+    features, search = torch.randn(3, 48, 8), torchaudio.models.RNNTBeamSearch(model, 5)
+    expected, reading = step(), search(features[0], FRAMES[0] * 4, 2)[0][0]
+    alignloss.torch.fuse(model.joiner)
+    with installed():
+        assert_near(step(), expected, 1e-4)
+    assert search(features[0], FRAMES[0] * 4, 2)[0][0] == reading
+    assert dataclasses.astuple(alignloss.torch.fuse_status(model)) == (1, 0, None)
 
 
 @pytest.mark.parametrize(

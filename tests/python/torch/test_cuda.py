@@ -12,9 +12,9 @@ import torch
 import alignloss.torch
 import conformance
 import devices
-from alignloss import _binding
+from alignloss import _binding, _warnings
 from alignloss.torch._core import devices as served
-from alignloss.torch._core import errors, integers
+from alignloss.torch._core import integers
 from conformance import KINDS, random_case
 from torch_cases import counted_calls, inputs, installed
 
@@ -120,7 +120,7 @@ def test_install_leaves_a_gpu_that_we_cannot_serve_to_the_original(to_device, mo
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(served, "raw_stream", lambda gpu: shim.stream)
     monkeypatch.setattr(served, "_obstacle", functools.cache(served._obstacle.__wrapped__))
-    monkeypatch.setattr(errors, "_warned", set())
+    monkeypatch.setattr(_warnings, "_warned", set())
     scores, *labels = inputs("ctc")
     expected = torch.nn.functional.ctc_loss(scores, *labels)
     with installed(), counted_calls() as calls, pytest.warns(UserWarning) as caught:

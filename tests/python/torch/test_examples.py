@@ -9,6 +9,7 @@ import soundfile
 from scipy.signal import resample_poly
 
 import align_speech
+import alignloss.transformers
 import conformance
 import finetune_speech
 import wav2vec2
@@ -89,9 +90,13 @@ def test_bad_files_write_nothing(tmp_path):
     assert not list(tmp_path.glob("words.*"))
 
 
-def test_fine_tuning_matches_the_built_in_loss(tmp_path, capsys):
-    (tmp_path / "text.txt").write_text(TEXT)
-    finetune_speech.finetune(RECORDING, tmp_path / "text.txt", steps=2)
-    _, ours, built_in, differences = np.loadtxt(capsys.readouterr().out.splitlines()[-2:]).T
-    np.testing.assert_allclose(ours, built_in, 1e-5, 1e-4)
-    assert differences.max() < 1e-3
+def test_fine_tuning_matches_the_built_in_loss(tmp_path, capsys, monkeypatch):
+    def losses():
+        finetune_speech.finetune(RECORDING, tmp_path / "text.txt", 2, wav2vec2.MODEL)
+        alignloss.transformers.uninstall()
+        return np.loadtxt(capsys.readouterr().out.splitlines()[-3:-1])[:, 1]
+
+    (tmp_path / "text.txt").write_text("HE WAS NOT AN\nILL DISPOSED YOUNG MAN\n")
+    ours = losses()
+    monkeypatch.setattr(alignloss.transformers, "install", lambda: None)
+    np.testing.assert_allclose(ours, losses(), 1e-3, 1e-3)

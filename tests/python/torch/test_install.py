@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import alignloss.torch
 import blank_labels
-from alignloss.torch._core import errors
+from alignloss import _warnings
 from torch_cases import counted_calls, inputs, installed, loss_and_gradient
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
@@ -163,7 +163,7 @@ def test_a_blank_label_gets_the_originals_loss_its_derivative_and_one_warning(ro
     def loss(function, scores):
         return function(scores.log_softmax(-1).transpose(0, 1), *labels, reduction="none")
 
-    monkeypatch.setattr(errors, "_warned", set())
+    monkeypatch.setattr(_warnings, "_warned", set())
     case = blank_labels.case(0, like_others=True)
     labels = [torch.tensor(x) for x in (case.targets, case.input_lengths, case.target_lengths)]
     scores = torch.tensor(case.scores, requires_grad=True)

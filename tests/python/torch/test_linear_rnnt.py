@@ -13,6 +13,8 @@ OPTIONS = [
     {"delay_penalty": 0.3},
     {"durations": (0, 1, 2)},
     {"durations": [1, 2, 4], "sigma": 0.05, "blank": 0},
+    {"activation": "silu", "durations": (0, 1), "fastemit_lambda": 0.1, "delay_penalty": 0.1},
+    {"activation": "leaky_relu"},
 ]
 LONG = {"frames": (60, 41, 3), "labels": (20, 9, 0), "classes": 30, "width": 32}
 
@@ -208,7 +210,7 @@ EXTREMES = st.sampled_from([-torch.inf, LOWEST, -1e30, -1e9, -6e4, -300, -20, 0,
     biases=st.dictionaries(st.integers(0, 11), EXTREMES, max_size=10),
     weights=st.dictionaries(st.tuples(st.integers(0, 11), st.integers(0, 7)), EXTREMES, max_size=2),
     scale=st.sampled_from([0, 0.1, 3, 30]),
-    options=st.sampled_from(OPTIONS[:4] + OPTIONS[6:]),
+    options=st.sampled_from(OPTIONS[:4] + OPTIONS[6:8]),
 )
 def test_bounds_hold_for_any_weights_and_biases(dtype, level, biases, weights, scale, options):
     step = transducer((14,), (5,), classes=12)

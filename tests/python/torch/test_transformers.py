@@ -10,8 +10,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CTC_MAPPING_NAMES
 
 import alignloss.transformers
 from alignloss import reference
+from alignloss.torch import fuse_status
 from alignloss.transformers import install, uninstall
+from output_layers import assert_near
 
+pytestmark = pytest.mark.filterwarnings("ignore:alignloss.* computes all its logits")
 CLASSES, WIDTH = 11, 16
 HAS_HOOK = "ForCTC" in LOSS_MAPPING
 COMMON = {
@@ -289,3 +292,53 @@ def test_an_unknown_transducer_reduction_is_named():
     install()
     with pytest.raises(ValueError, match="reduction is 'max', but must be 'mean_volume'"):
         model(**batch, reduction="max")
+
+
+def parameters_step(model, batch):
+    loss = model(**batch).loss
+    gradients = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+    return loss, torch.cat([x.flatten() for x in gradients if x is not None])
+
+
+@pytest.mark.parametrize("name", ["Wav2Vec2ForCTC", "ParakeetForCTC", "ParakeetForTDT"])
+def test_the_logits_are_not_computed_unless_they_are_read(name):
+    if name == "ParakeetForTDT":
+        model, batch = transducer_and_batch(name)
+    else:
+        batch = batch_for(model := model_of(name, vocab_size=2 * WIDTH))
+    expected, logits = parameters_step(model, batch), model(**batch).logits
+    install()
+    assert_near(parameters_step(model, batch), expected, 1e-4)
+    assert (fuse_status(model).fused, fuse_status(model).computed) == (1, 0)
+    with torch.no_grad():
+        assert (model(**batch).logits - logits).norm() < 1e-5 * logits.norm()
+
+
+@pytest.mark.parametrize("name", ["NemotronAsrStreamingForRNNT", "Nemotron3_5AsrForRNNT"])
+def test_nemotron_gets_a_loss(name):
+    model = model_of(name, blank_token_id=CLASSES - 1)
+    labels = torch.tensor([[3, 0, 4, 9], [5, 6, 0, 0], [1, 0, 0, 0]])
+    previous = torch.nn.functional.pad(labels, (1, 0), value=CLASSES - 1)
+    batch = batch_for(model) | {"labels": None, "decoder_input_ids": previous}
+    frames = model._get_subsampling_output_length(batch["attention_mask"].sum(-1))
+    logits = model(**batch).logits.detach().numpy()
+    expected = reference.rnnt_loss(logits, labels, frames.numpy(), [4, 2, 1], blank=CLASSES - 1)
+    install()
+    loss, _ = parameters_step(model, batch | {"labels": labels})
+    assert loss.item() == pytest.approx(expected.sum() / 7, 1e-5)
+    assert (fuse_status(model).fused, fuse_status(model).computed) == (1, 0)
+
+
+def test_trainer_keeps_a_transducer_fused_under_autocast(tmp_path):
+    model, batch = transducer_and_batch("ParakeetForTDT")
+    samples = [{key: value[n] for key, value in batch.items()} for n in range(3)]
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=3, bf16=True, save_strategy="no", report_to=[], use_cpu=True
+    )
+    install()
+    trainer = transformers.Trainer(model, arguments, train_dataset=samples)
+    trainer.train()
+    assert (fuse_status(model).fused, fuse_status(model).computed) == (3, 0)
+    assert trainer.predict(samples).predictions[0].shape[-1] == CLASSES + len(
+        model.config.durations
+    )

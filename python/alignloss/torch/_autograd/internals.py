@@ -108,3 +108,34 @@ def seen_by_outer_jvp() -> Iterator[Callable[[Tensor], Tensor]]:
     else:
         with enable(True):
             yield lambda tensor: forward_ad.unpack_dual(tensor).primal
+
+
+# Makes a tensor subclass that has a shape and no memory: `(cls, shape, dtype=, device=)`.
+make_wrapper: Callable[..., Any] | None = _find("Tensor._make_wrapper_subclass")
+# Around a call that reads a subclass's own shape or graph, and must not reach its overrides.
+without_overrides: Callable[[], Any] = _find("_C.DisableTorchFunctionSubclass")
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def remove_hooks(module: torch.nn.Module, is_ours: Callable[[Any], bool]) -> None:
+    """Handles cannot do it, as a copy of the module has none."""
+    tables = [
+        x
+        for name, x in vars(module).items()
+        if name.startswith("_forward_") and isinstance(x, dict)
+    ]
+    for key in [key for table in tables for key, hook in table.items() if is_ours(hook)]:
+        for table in tables:
+            table.pop(key, None)
+
+
+# A decorator, like `torch.compiler.disable`, that imports the compiler only at the first call.
+never_compiled: Callable[[Any], Any] = _find("_disable_dynamo", lambda function: function)
+# In a backward pass, whether another may follow.
+keeps_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph", _always)
+
+VIEW_QUERIES = (_find("Tensor._base.__get__"), _find("Tensor._is_view"))

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..._binding import GATHER, LATTICE, SCATTER
+from ..._warnings import warn_of_blank_label
 from .._core.arguments import check_labels
-from .._core.errors import warn_of_blank_label
 from .._core.integers import Labels, as_array
 from .._core.problem import Problem, batch_major, new_gradient, real_type
 from .internals import seen_by_outer_jvp

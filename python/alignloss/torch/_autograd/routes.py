@@ -14,10 +14,12 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ... import _binding
+from ..._warnings import warn_of_blank_label
 from .._core import arguments
 from .._core.arguments import GivenLabels
-from .._core.errors import ArgumentError, warn_of_blank_label
+from .._core.errors import ArgumentError
 from .._core.problem import DTYPES, batch_major
+from .._core.unevaluated import Unevaluated
 from . import host, internals
 from .direct import DirectCall
 from .loss_operators import HessianProduct, Operators
@@ -48,6 +50,7 @@ class Loss:
         hessian: HessianProduct | None = None,
     ) -> None:
         self._operators = Operators(name, kind, options, hessian)
+        self._name = name
         self._kind, self._scores, self._mean_per_label = kind, scores, mean_per_label
 
     def compute(
@@ -68,6 +71,12 @@ class Loss:
             return host.run(_record, scores, (call, self, reduction, options))
 
         arguments.check_reduction(reduction)
+        if isinstance(scores, Unevaluated):
+            loss = scores.fused_loss(self._kind, labels, reduction, options, self.compute)
+            if loss is not None:
+                return loss
+            scores = scores.evaluate(f"{self._name} with these options")
+            return self.compute(scores, labels, reduction, options, recompute)
         batch = self.batched(scores)
         if batch.dim() != scores.dim():
             loss = self.compute(batch, labels, reduction, options, recompute)

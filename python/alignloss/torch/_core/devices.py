@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ... import _binding
+from ..._warnings import warn_once
 from .._autograd.internals import constant_while_compiling, raw_stream
-from .errors import warn_once
 
 
 def is_served(tensor: Tensor) -> bool:

@@ -61,6 +61,7 @@ def bounding_arcs(
         sum_error = math.sqrt(width) * torch.finfo(real).eps
         arcs[n, :length, : count + 1] = _overrated(
             torch.cat(products, 2),
+            following == blank,
             relative=sum_error + torch.finfo(product_type).eps / 2,
             absolute=sum_error * row_lengths[..., None] * hidden_lengths,
             lowest=torch.finfo(product_type).min,
@@ -68,11 +69,14 @@ def bounding_arcs(
     return arcs
 
 
-def _overrated(logits: Tensor, relative: float, absolute: Tensor, lowest: float) -> Tensor:
+def _overrated(
+    logits: Tensor, is_blank_label: Tensor, relative: float, absolute: Tensor, lowest: float
+) -> Tensor:
     """From (positions, 3 + D, frames) logits, each known only to within those errors."""
     away, towards = logits * (1 + relative), logits * (1 - relative)
     high, low = away.maximum(towards) + absolute, away.minimum(towards) - absolute
     low.masked_fill_(low < lowest, -math.inf)  # The true one may have overflowed.
+    low[is_blank_label, 1] = -math.inf  # No token may count twice.
     of_tokens = high[:, :2] - low[:, :3].logsumexp(1, keepdim=True)
     of_durations = high[:, 3:] - low[:, 3:].logsumexp(1, keepdim=True)
     # A probability of 1 is always a bound, and serves where -inf has met -inf.

@@ -27,7 +27,16 @@ ACTIVATIONS = {
     "sigmoid": Activation(
         torch.sigmoid_, lambda g, _, y: aten.sigmoid_backward(g, y, grad_input=g)
     ),
+    "silu": Activation(aten.silu, lambda g, x, _: aten.silu_backward(g, x, grad_input=g)),
 }
+ACTIVATION_NAMES = (*ACTIVATIONS, "leaky_relu")
+
+
+def _leaky_relu(slope: float) -> Activation:
+    return Activation(
+        lambda x: aten.leaky_relu(x, slope),
+        lambda g, x, _: aten.leaky_relu_backward(g, x, slope, False, grad_input=g),
+    )
 
 
 def check_sides(encoder_out: Tensor, predictor_out: Tensor) -> None:
@@ -62,6 +71,15 @@ def draw_dropout_keys(encoder_out: Tensor, predictor_out: Tensor) -> Tensor:
     return torch.randint(-(2**31), 2**31, size, dtype=torch.int32, device=encoder_out.device) | 1
 
 
+def dropout_mask(node_keys: Tensor, unit_keys: Tensor, dropout: float) -> Tensor:
+    """1 for the units that are kept, and 0 for the others."""
+    return (node_keys * unit_keys).ge_(min(round(dropout * 2**32), 2**32 - 1) - 2**31)
+
+
+def dropout_gain(dropout: float) -> float:
+    return 1 / (1 - dropout) if dropout < 1 else 0
+
+
 class HiddenRows(NamedTuple):
     """The layer's values at some nodes, and what its backward pass needs."""
 
@@ -81,12 +99,13 @@ class HiddenLayer:
         activation: str,
         dropout: float,
         dropout_keys: Tensor | None,
+        negative_slope: float = 0.01,
     ) -> None:
         dtype = torch.promote_types(encoder_out.dtype, predictor_out.dtype)
         self._encoded = encoder_out.to(dtype).contiguous()
         self._predicted = predictor_out.to(dtype).contiguous()
-        self._activation = ACTIVATIONS[activation]
-        self._least_kept = min(round(dropout * 2**32), 2**32 - 1) - 2**31
+        self._activation = ACTIVATIONS.get(activation) or _leaky_relu(negative_slope)
+        self._dropout = dropout
         self._keys = dropout_keys
         self.shape = (*encoder_out.shape[:2], predictor_out.shape[1])
 
@@ -126,6 +145,6 @@ class HiddenLayer:
         if self._keys is None:
             return HiddenRows(activated, sums, activated, None)
         width = sums.shape[-1]
-        hashes = choose_keys(self._keys[width:])[..., None] * self._keys[:width]
-        mask = hashes.ge_(self._least_kept).to(sums.dtype)
+        node_keys = choose_keys(self._keys[width:])[..., None]
+        mask = dropout_mask(node_keys, self._keys[:width], self._dropout).to(sums.dtype)
         return HiddenRows(activated * mask, sums, activated, mask)

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from ..._binding import CLEAR, CTC, GATHER, LATTICE, SCATTER
+from ..._warnings import warn_of_blank_label
 from .._autograd.operators import first_order
 from .._autograd.reduction import reduce, spread
 from .._autograd.upload import on_device
 from .._core import arguments
-from .._core.arguments import Lengths
+from .._core.arguments import GivenLabels, Lengths
 from .._core.problem import Problem, real_type
 from . import output_layer
 
@@ -47,28 +48,33 @@ def linear_ctc_loss(
     arguments.check_reduction(reduction)
     arguments.check_scores("hidden", hidden, (2, 3), "(T, N, H) or (T, H)")
     dtype = output_layer.check_layer({"hidden": hidden}, weight, bias)
-    batch, labels = (
-        hidden if hidden.dim() == 3 else hidden.unsqueeze(1),
-        (targets, input_lengths, target_lengths),
-    )
-    arguments.check_labels(labels, (batch.shape[1], batch.shape[0], weight.shape[0]), batch.is_cuda)
+    batch = hidden if hidden.dim() == 3 else hidden.unsqueeze(1)
+    labels = (targets, input_lengths, target_lengths)
+    loss = checked_layer_loss(batch, weight, bias, labels, dtype, reduction, blank, zero_infinity)
+    return loss if hidden.dim() == 3 else loss.reshape(())
+
+
+def checked_layer_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: GivenLabels,
+    dtype: torch.dtype,
+    reduction: str,
+    blank: int,
+    zero_infinity: bool,
+    allow_blank_labels: bool = False,
+) -> Tensor:
+    """`linear_ctc_loss` of a layer whose sizes agree, and that multiplies in `dtype`."""
+    shape = (hidden.shape[1], hidden.shape[0], weight.shape[0])
+    arguments.check_labels(labels, shape, hidden.is_cuda)
     # A float16 gradient would underflow without the scale that comes with the backward pass.
     is_early = reduction != "none" and dtype != torch.float16
-    loss: Tensor = _forward(
-        batch,
-        weight,
-        bias,
-        *arguments.as_own_tensors(labels),
-        [
-            is_early and x is not None and arguments.wants_gradient(x)
-            for x in (hidden, weight, bias)
-        ],
-        dtype,
-        reduction,
-        blank,
-        zero_infinity,
-    )[0]
-    return loss if hidden.dim() == 3 else loss.reshape(())
+    inputs = (hidden, weight, bias)
+    early = [is_early and x is not None and arguments.wants_gradient(x) for x in inputs]
+    options = (dtype, reduction, blank, zero_infinity, allow_blank_labels)
+    loss: Tensor = _forward(*inputs, *arguments.as_own_tensors(labels), early, *options)[0]
+    return loss
 
 
 class _Batch:
@@ -87,7 +93,9 @@ class _Batch:
         reduction: str,
         blank: int,
         zero_infinity: bool,
+        allow_blank_labels: bool = False,
     ) -> None:
+        self._allows_blank_labels = allow_blank_labels
         self._inputs = (hidden, weight, bias)
         self._early, self._dtype, self._reduction = early, dtype, reduction
         self._options: dict[str, Any] = {"blank": blank, "zero_infinity": zero_infinity}
@@ -178,7 +186,10 @@ class _Batch:
         hidden, weight, _ = self._inputs
         logits, nodes = self._layer.no_rows()
         shape = (samples, len(hidden), len(weight))
-        return Problem(CTC, logits, labels, shape=shape, row_nodes=nodes, **self._options)
+        problem = Problem(CTC, logits, labels, shape=shape, row_nodes=nodes, **self._options)
+        if self._allows_blank_labels:
+            problem.admit_blank_labels(warn_of_blank_label)
+        return problem
 
 
 def _unpadded_nodes(lengths: Tensor, frames: int, device: torch.device) -> Tensor:
@@ -225,6 +236,7 @@ _forward = first_order(
     others=(
         *("Tensor targets", "Tensor input_lengths", "Tensor target_lengths", "bool[] early"),
         *("ScalarType dtype", "str reduction", "int blank", "bool zero_infinity"),
+        "bool allow_blank_labels=False",
     ),
     kept=("hidden_gradient", "weight_gradient", "bias_gradient"),
     forward=lambda *inputs: _Batch(*inputs).forward(),

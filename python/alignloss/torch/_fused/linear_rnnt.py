@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..._binding import CLEAR, GATHER, LATTICE, RNNT, SCATTER, TDT
 from ..._numpy.options import as_durations
+from ..._warnings import warn_of_blank_label
 from .._autograd.operators import fake_saved, first_order
 from .._autograd.reduction import reduce
 from .._core import arguments
@@ -23,11 +24,12 @@ from .._core.problem import Problem, real_type
 from . import output_layer
 from .bounds import bounding_arcs
 from .hidden import (
-    ACTIVATIONS,
+    ACTIVATION_NAMES,
     HiddenLayer,
     HiddenRows,
     check_sides,
     draw_dropout_keys,
+    dropout_gain,
     unpadded_rows,
 )
 from .skipping import used_nodes
@@ -50,6 +52,7 @@ def linear_rnnt_loss(
     target_lengths: Lengths,
     *,
     activation: str = "tanh",
+    negative_slope: float = 0.01,
     dropout: float = 0.0,
     blank: int = -1,
     reduction: str = "mean",
@@ -67,7 +70,8 @@ def linear_rnnt_loss(
         predictor_out: (N, U + 1, H).
         weight: (C, H).
         bias: (C,), or None.
-        activation: "tanh", "relu", "gelu" or "sigmoid".
+        activation: "tanh", "relu", "gelu", "sigmoid", "silu" or "leaky_relu".
+        negative_slope: That of "leaky_relu".
         dropout: The share of hidden units to drop. It always applies, so pass 0 to evaluate.
         durations: Makes it `tdt_loss`, with `sigma`. The last rows of `weight` score them.
     """
@@ -81,13 +85,13 @@ def linear_rnnt_loss(
     shape = (*encoder_out.shape[:2], predictor_out.shape[1], weight.shape[0])
     arguments.check_labels(labels, shape, weight.is_cuda)
     durations = None if durations is None else as_durations(durations, ArgumentError)
-    if activation not in ACTIVATIONS:
-        raise ArgumentError(f"activation is {activation!r}, but must be one of {list(ACTIVATIONS)}")
+    if activation not in ACTIVATION_NAMES:
+        raise ArgumentError(f"activation is {activation!r}, but must be one of {ACTIVATION_NAMES}")
     if not 0 <= dropout <= 1:
         raise ArgumentError(f"dropout is {dropout}, but must be from 0 to 1")
     if durations is None and sigma != 0:
         raise ArgumentError(f"sigma is {sigma}, but belongs to TDT, and so needs durations")
-    loss, _, _ = _forward(
+    loss, _, _ = linear_rnnt_operator(
         encoder_out,
         predictor_out,
         weight,
@@ -102,17 +106,10 @@ def linear_rnnt_loss(
         sigma,
         fastemit_lambda,
         delay_penalty,
+        negative_slope,
+        False,
     )
     return reduce(loss, reduction)
-
-
-_CORE_OPTIONS = (
-    "int blank",
-    "int[]? durations",
-    "float sigma",
-    "float fastemit_lambda",
-    "float delay_penalty",
-)
 
 
 class _Joiner:
@@ -131,21 +128,35 @@ class _Joiner:
         dtype: torch.dtype,
         activation: str,
         dropout: float,
-        *core_options: Any,
+        blank: int,
+        durations: list[int] | None,
+        sigma: float,
+        fastemit_lambda: float,
+        delay_penalty: float,
+        negative_slope: float = 0.01,
+        allow_blank_labels: bool = False,
     ) -> None:
         self._inputs = (encoder_out, predictor_out, weight, bias)
         self._labels = (targets, logit_lengths, target_lengths)
-        self._options = {x.split()[1]: value for x, value in zip(_CORE_OPTIONS, core_options)}
-        self._kind = RNNT if self._options["durations"] is None else TDT
-        self._hidden = HiddenLayer(encoder_out, predictor_out, activation, dropout, dropout_keys)
-        self._layer = output_layer.OutputLayer(
-            weight, bias, dtype, gain=1 / (1 - dropout) if dropout < 1 else 0
+        self._options: dict[str, Any] = {
+            "blank": blank,
+            "durations": durations,
+            "sigma": sigma,
+            "fastemit_lambda": fastemit_lambda,
+            "delay_penalty": delay_penalty,
+        }
+        self._kind = RNNT if durations is None else TDT
+        self._hidden = HiddenLayer(
+            encoder_out, predictor_out, activation, dropout, dropout_keys, negative_slope
         )
+        self._layer = output_layer.OutputLayer(weight, bias, dtype, dropout_gain(dropout))
         logits, nodes = self._layer.no_rows()
         shape = (*self._hidden.shape, len(weight))
         self._problem = Problem(
             self._kind, logits, self._labels, shape=shape, row_nodes=nodes, **self._options
         )
+        if allow_blank_labels:
+            self._problem.admit_blank_labels(warn_of_blank_label)
 
     def forward(self) -> tuple[Tensor, Tensor, Tensor]:
         """The loss, what the scatter needs, and the nodes that have a gradient."""
@@ -245,13 +256,14 @@ def _backward(
     return _Joiner(*inputs).backward(wanted, upstream, saved, used)
 
 
-_forward = first_order(
+linear_rnnt_operator = first_order(
     "linear_rnnt_loss",
     differentiable=("Tensor encoder_out", "Tensor predictor_out", "Tensor weight", "Tensor? bias"),
     others=(
         *("Tensor targets", "Tensor logit_lengths", "Tensor target_lengths"),
         *("Tensor? dropout_keys", "ScalarType dtype", "str activation", "float dropout"),
-        *_CORE_OPTIONS,
+        *("int blank", "int[]? durations", "float sigma", "float fastemit_lambda"),
+        *("float delay_penalty", "float negative_slope=0.01", "bool allow_blank_labels=False"),
     ),
     kept=("saved", "used"),
     forward=lambda *inputs: _Joiner(*inputs).forward(),

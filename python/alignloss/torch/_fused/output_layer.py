@@ -19,6 +19,14 @@ _FEWEST_ROWS = 256  # A shorter product spends its time reading the weight.
 
 def check_layer(inputs: dict[str, Tensor], weight: Tensor, bias: Tensor | None) -> torch.dtype:
     """Returns the type that `torch.nn.functional.linear` would multiply in, autocast included."""
+    for name, tensor in {**inputs, "weight": weight, "bias": bias}.items():
+        if hasattr(tensor, "full_tensor"):
+            raise ArgumentError(
+                f"{name} is a DTensor. Under FSDP, call the layer after alignloss.torch.fuse, "
+                'or pass its full_tensor(grad_placements=[Partial("avg")] * mesh.ndim). Without '
+                "those placements the gradient is not averaged over the ranks. Under tensor "
+                "parallelism, where all ranks have the same batch, pass its full_tensor()"
+            )
     arguments.check_scores("weight", weight, (2,), "(C, H)")
     if arguments.are_known(weight.shape[1]) and weight.shape[1] > _MOST_UNITS:
         raise ArgumentError(f"weight has {weight.shape[1]} units, but may have {_MOST_UNITS}")

@@ -19,10 +19,16 @@ Function = Callable[..., Any]
 # The compiler's cache on disk knows `F.ctc_loss` by name, and must not mix up the two.
 _CACHE_TAG = "+alignloss"
 _originals: dict[str, Function] = {}
+_users: set[object] = set()  # Those who have asked for it: toolkits, and None for `install`.
 
 
 def install() -> None:
     """Makes PyTorch's CTC loss, and torchaudio's RNN-T loss and aligner, run alignloss."""
+    install_for(None)
+
+
+def install_for(user: object) -> None:
+    _users.add(user)
     if _originals:
         return
     found = {"ctc_loss": torch.ctc_loss}
@@ -39,10 +45,17 @@ def install() -> None:
 
 def uninstall() -> None:
     """Brings the originals back."""
+    _users.clear()
     while _originals:
         name, original = _originals.popitem()
         _rebind(name, _replacement(name, original), original)
     internals.tag_compiled_code(_CACHE_TAG, False)
+
+
+def uninstall_for(user: object) -> None:
+    _users.discard(user)
+    if not _users:
+        uninstall()
 
 
 def _rebind(name: str, old: Function, new: Function) -> None:

@@ -19,6 +19,7 @@ from .._autograd.internals import is_jit_tracing
 from .._core import arguments
 from .._core.devices import is_served
 from .._core.errors import ArgumentError
+from .._core.unevaluated import Unevaluated
 
 Function = Callable[..., Any]
 # Gives the original the user's call with other targets, and drops its result.
@@ -186,7 +187,7 @@ def _have_form(scores: Tensor, labels: tuple[Tensor, ...], dimensions: tuple[int
     return all(
         isinstance(x, Tensor)
         and x.dim() == count
-        and x.is_contiguous()
+        and (isinstance(x, Unevaluated) or x.is_contiguous())
         and x.device == scores.device
         for x, count in zip((scores, *labels), dimensions)
     )

@@ -1,0 +1,58 @@
+"""Changes to another library's names, kept so that they can be undone."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.machinery
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches:
+    """True while it holds any."""
+
+    def __init__(self) -> None:
+        self._undoing: list[Callable[[], object]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._undoing)
+
+    @contextlib.contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.undo()
+            raise
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        """On a class or a module. A name that a class only inherits is deleted again."""
+        before = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        undo: Any = (delattr, owner, name) if before is _ABSENT else (setattr, owner, name, before)
+        self.on_undo(functools.partial(*undo))
+
+    def set_item(self, table: dict[str, Any], key: str, value: Any) -> None:
+        before, table[key] = table.get(key, _ABSENT), value
+        self.on_undo(
+            lambda: table.pop(key, None) if before is _ABSENT else table.update({key: before})
+        )
+
+    def provide_module(self, name: str, **members: Any) -> None:
+        """Lets an import of `name` succeed, whether or not it is installed."""
+        module = types.ModuleType(name)
+        module.__spec__ = importlib.machinery.ModuleSpec(name, None)
+        vars(module).update(members)
+        self.set_item(sys.modules, name, module)
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undoing.append(action)
+
+    def undo(self) -> None:
+        while self._undoing:
+            self._undoing.pop()()

@@ -1,0 +1,117 @@
+"""What deferred logits stand for, in the terms of the losses that own their output layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._binding import CTC
+from ..._autograd.reduction import reduce
+from ..._core import arguments
+from ..._core.arguments import GivenLabels
+from ..linear_ctc import checked_layer_loss
+from ..linear_rnnt import linear_rnnt_operator
+
+
+class Layer(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype  # Of the product.
+    classes: range  # The rows that are still in the logits.
+
+    def parameters(self) -> tuple[Tensor, Tensor | None]:
+        if len(self.classes) == len(self.weight):
+            return self.weight, self.bias
+        rows = slice(self.classes.start, self.classes.stop)
+        return self.weight[rows], None if self.bias is None else self.bias[rows]
+
+
+class Recipe(NamedTuple):
+    """`layer(dropout(activation(sum of sides)))`, up to a constant in each row of logits.
+
+    The sides and `node_keys` have the axes of the logits, with hidden units in place of classes.
+    """
+
+    sides: tuple[Tensor, ...]  # A joiner's two, or a CTC head's one input.
+    class_axis: int
+    activation: str | None = None
+    negative_slope: float = 0.01
+    dropout: float = 0.0
+    unit_keys: Tensor | None = None
+    node_keys: Tensor | None = None
+    layer: Layer | None = None
+    is_normalised: bool = False
+
+    def with_rows(self, change: Callable[[Tensor], Tensor]) -> Recipe:
+        node_keys = None if self.node_keys is None else change(self.node_keys)
+        return self._replace(sides=tuple(map(change, self.sides)), node_keys=node_keys)
+
+    def detached(self) -> Recipe:
+        layer = self.layer
+        if layer:
+            bias = None if layer.bias is None else layer.bias.detach()
+            layer = layer._replace(weight=layer.weight.detach(), bias=bias)
+        return self.with_rows(lambda x: x.detach() if x.requires_grad else x)._replace(layer=layer)
+
+    def loss(
+        self, kind: int, labels: GivenLabels, reduction: str, options: dict[str, Any]
+    ) -> Tensor | None:
+        """None if no fused loss computes this."""
+        is_ctc = kind == CTC
+        if (
+            self.layer is None
+            or (len(self.sides), self.class_axis) != ((1, 2) if is_ctc else (2, 3))
+            or not (self.is_normalised or options.get("from_logits", True))
+            or options.get("clamp")
+            or options.get("wildcard")
+            or options.get("backend", "native") != "native"
+        ):
+            return None
+        return (self._ctc if is_ctc else self._transducer)(self.layer, labels, reduction, options)
+
+    def _ctc(
+        self, layer: Layer, labels: GivenLabels, reduction: str, options: dict[str, Any]
+    ) -> Tensor:
+        return checked_layer_loss(
+            self.sides[0],
+            *layer.parameters(),
+            labels,
+            layer.dtype,
+            reduction,
+            options["blank"],
+            options["zero_infinity"],
+            options.get("allow_blank_labels", False),
+        )
+
+    def _transducer(
+        self, layer: Layer, labels: GivenLabels, reduction: str, options: dict[str, Any]
+    ) -> Tensor | None:
+        encoded, predicted = sorted(self.sides, key=lambda x: (x.shape[2] != 1, x.shape[1] == 1))
+        if encoded.shape[2] != 1 or predicted.shape[1] != 1 or len(encoded) != len(predicted):
+            return None
+        shape = (*encoded.shape[:2], predicted.shape[2], len(layer.classes))
+        arguments.check_labels(labels, shape, encoded.is_cuda)
+        keys = None
+        if self.unit_keys is not None and self.node_keys is not None:
+            keys = torch.cat([self.unit_keys, self.node_keys.flatten()])
+        losses, _, _ = linear_rnnt_operator(
+            encoded[:, :, 0],
+            predicted[:, 0],
+            *layer.parameters(),
+            *arguments.as_own_tensors(labels),
+            keys,
+            layer.dtype,
+            self.activation,
+            self.dropout,
+            options["blank"],
+            options.get("durations"),
+            options.get("sigma", 0.0),
+            options["fastemit_lambda"],
+            options["delay_penalty"],
+            self.negative_slope,
+            options.get("allow_blank_labels", False),
+        )
+        return reduce(losses, reduction)
