@@ -11,7 +11,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make test
+      - run: .ci/run
 
   wheels:
     if: startsWith(github.ref, 'refs/tags/')

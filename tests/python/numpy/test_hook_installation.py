@@ -6,11 +6,13 @@ import pytest
 from alignloss import paths
 
 FRAMEWORKS = ["jax", "mindspore", "mxnet", "tensorflow"]
+TOOLKITS = ["espnet", "nemo", "speechbrain", "transformers"]
 
 
-@pytest.mark.parametrize("framework", [*FRAMEWORKS, "torch", "keras", "transformers"])
+@pytest.mark.parametrize("framework", [*FRAMEWORKS, "torch", "keras", "paddle", *TOOLKITS])
 def test_import_without_the_framework_says_what_to_install(framework):
-    program = f"import sys; sys.modules['{framework}'] = None; import alignloss.{framework}"
+    module = "espnet2" if framework == "espnet" else framework
+    program = f"import sys; sys.modules['{module}'] = None; import alignloss.{framework}"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert f"pip install '.[{framework}]'" in result.stderr.splitlines()[-1]
 
