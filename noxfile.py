@@ -262,7 +262,7 @@ def rehearse(session: nox.Session) -> None:
 @nox.session
 def oldest_torch(session: nox.Session) -> None:
     install_wheel(session, "pytest", "hypothesis", "setuptools", "torch==2.4.1", "numpy>=2")
-    names = ("ctc", "rnnt", "autograd", "graphs", "install", "fuse")
+    names = ("ctc", "rnnt", "autograd", "graphs", "install", "fuse", "linear_rnnt")
     files = (f"tests/python/torch/test_{name}.py" for name in names)
     session.run("pytest", *files, *session.posargs)
 
@@ -291,6 +291,8 @@ def bench_steps(session: nox.Session) -> None:
     install_wheel(session, *BENCHMARKED["torch"], *for_trained_models)
     session.install("--no-deps", "torchaudio==2.11.0")
     session.run("python", "benchmarks/steps.py", *session.posargs)
+    if not session.posargs:
+        session.run("python", "benchmarks/learning.py")
 
 
 @nox.session

@@ -30,6 +30,7 @@ class Size:
     activation: str = "tanh"
     dropout: float = 0.0
     shortest: float = 0.4  # Both lengths fall evenly from all to this share.
+    fewest_labels: float | None = None  # Another share for the targets.
 
     def __str__(self) -> str:
         sizes = "N={}, T={}, U={}, H={}, C={}".format(*dataclasses.astuple(self))
@@ -47,14 +48,19 @@ class Model:
     nodes: int = 0  # Of a transducer, without padding.
 
 
-def transducer(size: Size, is_sharp: bool, device: torch.device) -> Model:
+def transducer_inputs(size: Size, is_sharp: bool) -> tuple[tuple[Tensor, ...], list[Tensor]]:
     weight, bias, labels = _layer_and_labels(size)
     encoded, predicted = (
         torch.randn(size.samples, rows, size.width) / 2 for rows in (size.frames, size.labels + 1)
     )
     if is_sharp:
         _sharpen(encoded, predicted, weight, bias, labels, size.activation)
-    inputs = tuple(x.to(device).requires_grad_() for x in (encoded, predicted, weight, bias))
+    return (encoded, predicted, weight, bias), labels
+
+
+def transducer(size: Size, is_sharp: bool, device: torch.device) -> Model:
+    tensors, labels = transducer_inputs(size, is_sharp)
+    inputs = tuple(x.to(device).requires_grad_() for x in tensors)
     return joined(inputs, [x.to(device) for x in labels], size.activation, size.dropout)
 
 
@@ -129,9 +135,12 @@ def ctc(size: Size, device: torch.device) -> Model:
 def _layer_and_labels(size: Size) -> tuple[Tensor, Tensor, list[Tensor]]:
     torch.manual_seed(0)
     layer = torch.nn.Linear(size.width, size.classes).requires_grad_(False)
-    kept = torch.linspace(1, size.shortest, size.samples)
+    shares = (size.shortest, size.fewest_labels or size.shortest)
     targets = torch.randint(1, size.classes, (size.samples, size.labels), dtype=torch.int32)
-    lengths = [(kept * most).round().int() for most in (size.frames, size.labels)]
+    lengths = [
+        (torch.linspace(1, share, size.samples) * most).round().int()
+        for share, most in zip(shares, (size.frames, size.labels))
+    ]
     return layer.weight.data, layer.bias.data, [targets, *lengths]
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 import models
 import trained_models
+from alignloss.torch._fused.hidden import HiddenLayer
 from alignloss.torch._fused.output_layer import OutputLayer
 from memory import watch_memory
 from models import Loss, Model, Size
@@ -22,6 +23,7 @@ TRANSDUCERS = {
     "small": Size(6, 210, 45, 384, 640),
     "icefall": Size(4, 200, 50, 512, 500),
     "nemo": Size(4, 160, 40, 640, 1025, "relu", dropout=0.2),
+    "medium": Size(5, 190, 47, 512, 900, dropout=0.1),
 }
 LONG = Size(7, 430, 110, 128, 1100, dropout=0.2, shortest=1)
 CTC = {
@@ -31,8 +33,10 @@ CTC = {
 }
 TRAINED = {"digits": trained_models.digits, "parakeet": trained_models.parakeet}
 GROUPS = {"transducers": [*TRANSDUCERS, "long"], "ctc": list(CTC)}
+PRODUCT = "One product"
 COLUMNS = (
-    *("Case", "Step", "ms", "Times faster", "Peak MiB", "Of the logits", "Gradient error"),
+    *("Case", "Step", "ms", "Times faster", "Products", "Peak MiB", "Of the logits"),
+    "Gradient error",
     "Nodes skipped, forward and backward",
 )
 
@@ -45,24 +49,39 @@ def step(model: Model, loss: Loss) -> tuple[Tensor, ...]:
 
 
 def shares_skipped(model: Model, loss: Loss) -> tuple[float, float]:
-    """Of the unpadded nodes, those whose logits each pass does not compute."""
+    """Of the unpadded nodes, those that each pass leaves out."""
     rows, multiply = [], OutputLayer.logits
 
-    def count(layer: OutputLayer, hidden: Tensor) -> Tensor:
+    def count(layer: OutputLayer, hidden: Tensor, *out: Tensor | None) -> Tensor:
         rows.append(len(hidden))
-        return multiply(layer, hidden)
+        return multiply(layer, hidden, *out)
 
-    with mock.patch.object(OutputLayer, "logits", count):
-        result = loss()
-        forward = sum(rows)
-        torch.autograd.grad(result, model.inputs)
-    return 1 - forward / model.nodes, 1 - (sum(rows) - forward) / model.nodes
+    with mock.patch.object(OutputLayer, "logits", count), torch.no_grad():
+        loss()
+    with mock.patch.object(HiddenLayer, "backpropagate", autospec=True) as backward:
+        step(model, loss)
+    used = sum(len(call.args[1]) for call in backward.call_args_list)
+    return 1 - sum(rows) / model.nodes, 1 - used / model.nodes
+
+
+def product_seconds(model: Model) -> float:
+    """The time of one product over all unpadded nodes, in pieces whose memory is at hand."""
+    weight = next(x for x in model.inputs if x.dim() == 2).detach()
+    hidden = torch.randn(min(model.nodes, 8192), weight.shape[1]).to(weight)
+    logits = hidden @ weight.T
+    logits[0, 0].item()  # This waits for a GPU.
+    start = time.perf_counter()
+    for rows in (min(model.nodes - x, len(hidden)) for x in range(0, model.nodes, len(hidden))):
+        torch.mm(hidden[:rows], weight.T, out=logits[:rows])
+    logits[0, 0].item()
+    return time.perf_counter() - start
 
 
 def best_seconds(model: Model, rounds: int) -> dict[str, float]:
     """The ways take turns, so that a slow spell of the machine falls on all of them."""
-    best = dict.fromkeys(model.losses, math.inf)
+    best = dict.fromkeys(model.losses, math.inf) | {PRODUCT: math.inf}
     for _ in range(rounds):
+        best[PRODUCT] = min(best[PRODUCT], product_seconds(model)) if model.nodes else 0
         for name, loss in model.losses.items():
             deadline = time.perf_counter() + 0.3
             while (start := time.perf_counter()) < deadline:
@@ -91,7 +110,8 @@ def compare(title: str, model: Model, rounds: int) -> None:
             skipped = "{:.0%}, {:.0%}".format(*shares_skipped(model, loss))
         speed = f"{1e3 * seconds[name]:.1f}", f"{baseline / seconds[name]:.1f}"
         memory = f"{grown / 2**20:.0f}", f"{grown / model.logit_bytes:.2f}"
-        print_row(title, name, *speed, *memory, error, skipped)
+        products = f"{seconds[name] / seconds[PRODUCT]:.3g}" if model.nodes else ""
+        print_row(title, name, *speed, products, *memory, error, skipped)
         title = ""
 
 

@@ -69,6 +69,13 @@ enum alignloss_stage {
   ALIGNLOSS_CLEAR = 8 /* Runs alone, to ready `saved` for gathers by `row_nodes` that run alone. */
 };
 
+enum alignloss_reduction {
+  ALIGNLOSS_EACH = 0,
+  ALIGNLOSS_SUM = 1,
+  ALIGNLOSS_MEAN = 2,
+  ALIGNLOSS_MEAN_PER_LABEL = 3 /* First divides each loss by its target's length, or by 1. */
+};
+
 /* What a label that is the blank means. If it is accepted, its score is the blank's. */
 enum alignloss_blank_labels {
   ALIGNLOSS_BLANK_LABELS_REFUSED = 0,
@@ -187,6 +194,12 @@ typedef struct alignloss_buffers {
   /* RNN-T and TDT, if set: the lattice writes each node's occupancy to this contiguous
    * (N, T, positions) Real. It is 0 in padding, and NaN in the rest of a sample whose loss is. */
   void* occupancy;
+
+  /* An alignloss_reduction. With any but the first, which need a sample, the lattice also writes
+   * the reduced loss to `total`, and the gradient is that of `total`. It and `scale` are one Real.
+   */
+  int64_t reduction;
+  void* total;
 } alignloss_buffers;
 
 /* The outputs and scratch of forced alignment, all on the host. */

@@ -57,7 +57,13 @@ const Backend& backend_for(const Problem& problem) {
   return cuda_backend(problem.kind);
 }
 
-static_assert(sizeof(alignloss_problem) == 368 && sizeof(alignloss_buffers) == 88 &&
+const joiner::Kernels& kernels_for(const joiner::Layer& layer) {
+  const bool is_on_host = layer.device == ALIGNLOSS_CPU;
+  return (is_on_host ? cpu::instruction_set().backend : cuda_backend)(ALIGNLOSS_RNNT)
+      .joiner_kernels();
+}
+
+static_assert(sizeof(alignloss_problem) == 368 && sizeof(alignloss_buffers) == 104 &&
                   sizeof(alignloss_alignment) == 40,
               "a change to a struct needs a new ALIGNLOSS_SYMBOL_SUFFIX");
 
@@ -171,6 +177,25 @@ alignloss_status alignloss_upload_integers(const int64_t* values, int64_t count,
             "destination is not aligned to its 8-byte elements");
     cuda_backend(ALIGNLOSS_CTC).upload(values, count, destination, stream);
   });
+}
+
+alignloss_status alignloss_joiner_rows(const joiner::Layer* layer, const joiner::Rows* rows) {
+  return guard([&] { kernels_for(*layer).rows(*layer, *rows); });
+}
+
+alignloss_status alignloss_joiner_backward(const joiner::Layer* layer, const joiner::Rows* gradient,
+                                           void* to_encoded, void* to_predicted) {
+  return guard([&] { kernels_for(*layer).backward(*layer, *gradient, to_encoded, to_predicted); });
+}
+
+alignloss_status alignloss_joiner_bound(const joiner::Layer* layer,
+                                        const alignloss_bounds* bounds) {
+  return guard([&] { kernels_for(*layer).bound(*layer, *bounds); });
+}
+
+alignloss_status alignloss_joiner_choose(const joiner::Layer* layer,
+                                         const alignloss_choice* choice) {
+  return guard([&] { kernels_for(*layer).choose(*layer, *choice); });
 }
 
 const char* alignloss_last_error(void) { return last_error.c_str(); }

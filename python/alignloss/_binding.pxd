@@ -27,6 +27,10 @@ cdef extern from "alignloss.h" nogil:
         ALIGNLOSS_LATTICE
         ALIGNLOSS_SCATTER
         ALIGNLOSS_CLEAR
+        ALIGNLOSS_EACH
+        ALIGNLOSS_SUM
+        ALIGNLOSS_MEAN
+        ALIGNLOSS_MEAN_PER_LABEL
         ALIGNLOSS_BLANK_LABELS_AFTER_A_BLANK
         ALIGNLOSS_BLANK_LABELS_LIKE_OTHERS
 
@@ -71,6 +75,8 @@ cdef extern from "alignloss.h" nogil:
         void* workspace
         size_t workspace_bytes
         void* occupancy
+        int64_t reduction
+        void* total
 
     ctypedef struct alignloss_alignment:
         int64_t* path
@@ -108,6 +114,30 @@ cdef extern from "core/options.h":
 
     const alignloss_option* alignloss_find_option(const char*)
 
+cdef extern from *:
+    """
+    #include <pthread.h>
+    #include <unistd.h>
+
+    static inline void sleep_forever(void* unused) {
+      (void)unused;
+      for (;;) pause();
+    }
+
+    /* Once Python is exiting, taking its lock ends a daemon thread by pthread_exit, and unwinding
+       through a framework's C++ frames would abort the process. So the thread stops here. */
+    static inline void take_gil(void* state) {
+      pthread_cleanup_push(sleep_forever, NULL);
+      PyEval_RestoreThread(state);
+      pthread_cleanup_pop(0);
+    }
+    """
+    void* release_gil "PyEval_SaveThread"()
+    void take_gil(void* state)
+
+
+cdef int check(alignloss_status status, invalid=*) except -1
+
 
 cdef class Problem:
     cdef alignloss_problem c
@@ -118,6 +148,7 @@ cdef class Problem:
     cdef int set_options(self, dict options) except -1
     cdef alignloss_integers as_integers(self, tuple given) except *
     cdef alignloss_integers copy_of(self, list values) except *
+    cdef int upload(self, list values, int64_t* destination) except -1
     cdef Problem copy(self)
     cdef int set_scores(self, scores, strides, row_nodes, int64_t rows) except -1
     cpdef object admit_blank_labels(self, warn, int64_t rule=*)

@@ -17,27 +17,6 @@ cdef extern from "Python.h":
     int run_signal_handlers "PyErr_CheckSignals"() noexcept
     unsigned long PyThread_get_thread_ident() nogil
 
-cdef extern from *:
-    """
-    #include <pthread.h>
-    #include <unistd.h>
-
-    static void sleep_forever(void* unused) {
-      (void)unused;
-      for (;;) pause();
-    }
-
-    /* Once Python is exiting, taking its lock ends a daemon thread by pthread_exit, and unwinding
-       through a framework's C++ frames would abort the process. So the thread stops here. */
-    static void take_gil(void* state) {
-      pthread_cleanup_push(sleep_forever, NULL);
-      PyEval_RestoreThread(state);
-      pthread_cleanup_pop(0);
-    }
-    """
-    void* release_gil "PyEval_SaveThread"()
-    void take_gil(void* state)
-
 CTC, CTC_UNMERGED, RNNT = ALIGNLOSS_CTC, ALIGNLOSS_CTC_UNMERGED, ALIGNLOSS_RNNT
 TDT, ARCS = ALIGNLOSS_TDT, ALIGNLOSS_ARCS
 CLEAR = ALIGNLOSS_CLEAR
@@ -232,6 +211,10 @@ cdef class Problem:
         self.kept_alive.append(memory)
         return alignloss_integers(copy, True, NULL)
 
+    cdef int upload(self, list values, int64_t* destination) except -1:
+        cdef const int64_t* copy = <const int64_t*>self.copy_of(values).data
+        return check(alignloss_upload_integers(copy, len(values), destination, self.c.stream))
+
     cdef Problem copy(self):
         cdef Problem other = Problem.__new__(Problem)
         other.c, other.kept_alive, other.error = self.c, self.kept_alive, self.error
@@ -303,6 +286,7 @@ cdef class Problem:
     ):
         """On the host `workspace` may be left out."""
         cdef alignloss_buffers buffers
+        buffers.reduction, buffers.total = ALIGNLOSS_EACH, NULL
         buffers.loss = locate(loss)
         buffers.gradient = locate(gradient)
         buffers.gradient_strides = as_strides(gradient_strides)

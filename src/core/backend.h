@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/problem.h"
+#include "joiner/kernels.h"
 
 namespace alignloss {
 
@@ -31,6 +32,7 @@ class Backend {
   virtual void scale_gradient(const Problem& problem, const void* factors, void* destination,
                               bool accumulate) const = 0;
   virtual void copy(const Problem& problem, void* to, const void* from, size_t bytes) const = 0;
+  virtual const joiner::Kernels& joiner_kernels() const = 0;
 
   virtual void prepare(const Problem&) const {}
 
@@ -50,7 +52,7 @@ class Backend {
 
 // Raise the first number with any change to Backend. The others follow the structs.
 constexpr uint64_t kBackendVersion =
-    uint64_t{4} << 32 | sizeof(Problem) << 16 | sizeof(alignloss_buffers);
+    uint64_t{5} << 32 | sizeof(Problem) << 16 | sizeof(alignloss_buffers);
 
 }  // namespace alignloss
 

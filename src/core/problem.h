@@ -7,8 +7,13 @@
 
 #ifdef __CUDACC__
 #define ALIGNLOSS_HOST_DEVICE __host__ __device__
+#define ALIGNLOSS_EVERYWHERE __device__ __forceinline__
+#define ALIGNLOSS_UNROLL _Pragma("unroll")
 #else
 #define ALIGNLOSS_HOST_DEVICE
+// For the insides of a kernel that both devices share.
+#define ALIGNLOSS_EVERYWHERE [[gnu::always_inline]] inline
+#define ALIGNLOSS_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace alignloss {

@@ -178,10 +178,14 @@ void validate_buffers(const Problem& p, int stages, const alignloss_buffers& buf
   require(buffers.gradient || no_rows || !(stages & ALIGNLOSS_SCATTER), "gradient is NULL");
   require(!buffers.occupancy || (p.is_transducer && p.tokens),
           "occupancy applies only to RNN-T and TDT");
+  require_choice("reduction", buffers.reduction, ALIGNLOSS_MEAN_PER_LABEL);
+  require(!buffers.reduction || p.samples > 0, "a reduction needs at least one sample");
+  require(!buffers.reduction || buffers.total || !(stages & ALIGNLOSS_LATTICE), "total is NULL");
 
   require_aligned("scores", p.scores, p.score_bytes());
   require_aligned("gradient", buffers.gradient, p.score_bytes());
   require_aligned("loss", buffers.loss, p.real_bytes());
+  require_aligned("total", buffers.total, p.real_bytes());
   require_aligned("scale", buffers.scale, p.real_bytes());
   require_aligned("occupancy", buffers.occupancy, p.real_bytes());
 }

@@ -6,6 +6,8 @@
 
 namespace alignloss::cpu::ALIGNLOSS_ISA {
 
+const joiner::Kernels& joiner_kernels();
+
 template <typename InFloat, typename InDouble>
 class CpuBackend : public Backend {
  public:
@@ -39,6 +41,8 @@ class CpuBackend : public Backend {
   void copy(const Problem&, void* to, const void* from, size_t bytes) const override {
     std::memcpy(to, from, bytes);
   }
+
+  const joiner::Kernels& joiner_kernels() const override { return ALIGNLOSS_ISA::joiner_kernels(); }
 
  private:
   template <typename Body>

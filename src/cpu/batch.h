@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/backend.h"
+#include "core/reduction.h"
 #include "cpu/rows/worker.h"
 #include "cpu/runtime/thread_pool.h"
 
@@ -37,6 +38,9 @@ class Batch {
   void compute() const {
     problem_.find_first_labels(first_labels_);
     goes_by_sample_ ? compute_by_sample() : compute_by_stage();
+    if (runs(ALIGNLOSS_LATTICE) && buffers_.reduction) {
+      problem_.dtype == ALIGNLOSS_FLOAT64 ? write_total<double>() : write_total<float>();
+    }
   }
 
  private:
@@ -81,6 +85,16 @@ class Batch {
   void run_lattice(int64_t n, const Table& table, int thread) const {
     const bool for_gradient = pass_.has_saved || runs(ALIGNLOSS_SCATTER) || buffers_.occupancy;
     lattices_[thread].run(sample(n), table, for_gradient, buffers_);
+  }
+
+  template <typename Real>
+  void write_total() const {
+    double total = 0;
+    for (int64_t n = 0; n < problem_.samples; ++n) {
+      total += static_cast<const Real*>(buffers_.loss)[n] /
+               double(divisor(buffers_.reduction, problem_.samples, problem_.target_length(n)));
+    }
+    *static_cast<Real*>(buffers_.total) = Real(total);
   }
 
   int64_t runs_per_task() const { return divide_up(4096, problem_.classes); }

@@ -150,7 +150,8 @@ class Wavefront {
           for (int s = 0; s < kSoftmaxes; ++s) p = p * of_softmax[s][step.picks[s]];
           if (step.labels && !Shape::kLabelsMayEnd)
             p = W::select(end < double(frames_), p, W::zero());
-          for (int s = 0; problem_.from_log_probs && s < kSoftmaxes; ++s) {
+          // Mapped rows may have been gathered as log-probabilities, with no normaliser to be NaN.
+          for (int s = 0; (problem_.from_log_probs || problem_.row_nodes) && s < kSoftmaxes; ++s) {
             const Mask<V> is_read = Shape::kHasTokens
                                         ? used
                                         : used & (end <= double(frames_)) &

@@ -1,5 +1,5 @@
 # The tests build the same sources for the host, so the list is set with or without nvcc.
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc *.cu ../losses/cuda.cc ../losses/*.cu)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc *.cu ../joiner/*.cu ../losses/cuda.cc ../losses/*.cu)
 set(ALIGNLOSS_CUDA_SOURCES ${sources} PARENT_SCOPE)
 
 if(NOT TARGET CUDA::cudart_static)

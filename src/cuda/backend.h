@@ -12,6 +12,7 @@ class CudaBackend : public Backend {
                       bool accumulate) const final;
   void copy(const Problem& problem, void* to, const void* from, size_t bytes) const final;
   void upload(const int64_t* values, int64_t count, int64_t* destination, void* stream) const final;
+  const joiner::Kernels& joiner_kernels() const final;
 
  protected:
   ~CudaBackend() = default;

@@ -18,6 +18,18 @@
 
 namespace alignloss::cuda {
 
+// One warp.
+template <typename Real>
+__global__ void write_total(const Sample* samples, int count, alignloss_buffers buffers) {
+  double total = 0;
+  for (int n = lane_index(); n < count; n += kWarp) {
+    total += static_cast<const Real*>(buffers.loss)[n] /
+             double(divisor(buffers.reduction, count, samples[n].labels));
+  }
+  total = sum_of_lanes(total);
+  if (lane_index() == 0) *static_cast<Real*>(buffers.total) = Real(total);
+}
+
 template <typename Score, typename Lattice>
 class Stages {
   using Real = RealOf<Score>;
@@ -59,6 +71,9 @@ class Stages {
     if (runs(ALIGNLOSS_LATTICE)) {
       lattice_->enqueue(table_, pass_.has_saved || runs(ALIGNLOSS_SCATTER) || buffers_.occupancy,
                         static_cast<Real*>(buffers_.loss));
+      if (buffers_.reduction) {
+        launch(write_total<Real>, 1, kWarp, stream, table_.samples, problem_.samples, buffers_);
+      }
       if (buffers_.occupancy) {
         launch(write_occupancy<Table>, divide_up(problem_.nodes(), kRowThreads), kRowThreads,
                stream, problem_, table_, static_cast<Real*>(buffers_.occupancy));

@@ -43,8 +43,8 @@ float score_at(int64_t i) { return i * i % 31 / 8.0f - 2; }
 int32_t label_at(int64_t i) { return 1 + i * i / 3 % 7; }
 double weight_at(int64_t i) { return i % 7 - 3; }
 
-// With this many columns for each token, a row takes several warps in every type.
-constexpr int kWideSpacing = 150;
+// With this many bytes for each token, a row takes several warps in every type.
+constexpr int kWideSpacing = 1200;
 
 }  // namespace
 
@@ -83,7 +83,7 @@ void SelfCheck::run(const Problem& first_use, int device, bool is_spread) const 
   // Spread out, the example has masked classes between its tokens, and its rows are stored from
   // last to first under a map. Its answer is the same.
   const int64_t classes = p.classes, tokens = p.tokens, nodes = p.nodes();
-  const int spacing = is_spread && tokens ? kWideSpacing : 1;
+  const int spacing = is_spread && tokens ? kWideSpacing / sizeof(Score) : 1;
   p.classes += tokens * (spacing - 1), p.tokens *= spacing;
   p.score_strides = {p.frames * p.positions * p.classes, p.positions * p.classes, p.classes};
   std::vector<int64_t> row_nodes(nodes);

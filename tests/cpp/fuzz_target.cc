@@ -142,6 +142,8 @@ class Call {
                               saved_bytes,
                               workspace.data(),
                               workspace_bytes,
+                              nullptr,
+                              0,
                               nullptr};
 
     if (choose_.one_in(4)) {

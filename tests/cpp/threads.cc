@@ -36,7 +36,7 @@ class Batch {
     std::vector<float> results(scores_.size() + p.samples);
     const alignloss_buffers buffers{
         &results[scores_.size()], results.data(), p.score_strides, nullptr, nullptr, 0,
-        workspace.data(),         bytes,          nullptr};
+        workspace.data(),         bytes,          nullptr,         0,       nullptr};
     CHECK(alignloss_compute(&p, ALIGNLOSS_LOSS_AND_GRADIENT, &buffers) == expected);
     return results;
   }

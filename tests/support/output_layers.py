@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 
 import alignloss.torch
+from alignloss.torch._fused import joiner_batch
 from alignloss.torch._fused.output_layer import OutputLayer
+
+LONG = {"frames": (60, 41, 3), "labels": (20, 9, 0), "classes": 30, "width": 32}
 
 
 @dataclasses.dataclass
@@ -75,10 +78,42 @@ def _random(kind, sides, frames, labels, classes, width):
     return kind(inputs, [targets, *(torch.tensor(x).long() for x in (frames, labels))]).to("cpu")
 
 
+def sharp(margin):
+    """Label u is due in frame 3u + 1. Unit 0 raises the blank before then, and unit c class c."""
+    step = transducer(**LONG)
+    encoded, predicted, weight, bias = (x.data.mul_(0.1) for x in step.inputs)
+    encoded[:, :, 0] = -8 * torch.arange(60)
+    predicted[:, :, 0] = 8 * (3 * torch.arange(21) + 0.5)
+    predicted[:, :-1].scatter_(2, step.labels[0][:, :, None], 3)
+    weight[:, 0] = 0
+    weight.diagonal()[1:-1] = weight[-1, 0] = bias[-1] = margin
+    return step
+
+
+def misleading():
+    """Another class takes the frames where labels are due, which the bounds cannot see."""
+    step = sharp(10)
+    encoded, _, weight, bias = (x.data for x in step.inputs)
+    encoded[:, :, -1] = -5
+    encoded[:, :30, -1] = 5
+    weight[-2, -1] = 40
+    weight[-3, -1] = -40
+    bias[-3:-1] = torch.tensor([-80, 0])
+    return step
+
+
+def always_bound(monkeypatch):
+    monkeypatch.setattr(joiner_batch, "_BOUNDS_FROM_TOKENS", 3)
+    monkeypatch.setattr(joiner_batch, "_BOUNDS_FROM_SAMPLE_WORK", 0)
+    monkeypatch.setattr(joiner_batch, "_BOUNDS_FROM_GPU_WORK", 0)
+
+
 def count_rows(monkeypatch):
     """A list that receives the number of rows in each product that makes logits."""
     counts, multiply = [], OutputLayer.logits
     monkeypatch.setattr(
-        OutputLayer, "logits", lambda self, x: counts.append(len(x)) or multiply(self, x)
+        OutputLayer,
+        "logits",
+        lambda self, x, *out: counts.append(len(x)) or multiply(self, x, *out),
     )
     return counts

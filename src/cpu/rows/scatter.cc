@@ -1,4 +1,5 @@
 // The last stage: each row's scaled softmax, with the lattice's gradient at its picks.
+#include "core/reduction.h"
 #include "cpu/rows/row.h"
 #include "cpu/rows/stages.h"
 
@@ -111,7 +112,8 @@ void scatter(const Problem& problem, const Run& run, const Picks& picks, void* l
     // The rows in use are a narrow band, so those to come lie a frame on, and not along this one.
     if (problem.is_transducer && !problem.row_nodes && scores.lead > 1)
       scores.lead = gradient.lead = problem.positions;
-    const Real scale = buffers.scale ? static_cast<const Real*>(buffers.scale)[run.sample] : 1;
+    const int64_t labels = buffers.reduction ? problem.target_length(run.sample) : 0;
+    const Real scale = scale_of<Real>(problem, buffers, run.sample, labels);
     const Real limit = problem.clamp;
     if (limit > 0) {
       scatter_long_rows(scores, gradient, run.used, picks, tile, staging, [=](V v, Real factor) {

@@ -40,8 +40,9 @@ inline int lattice_threads(const Problem& problem) {
 // Takes positions 0 to `labels` through `steps` steps. A `Strip` has
 //
 //   Edge, kTile, kIsBackward     what crosses between strips in a step; steps a tile; the direction
+//   no_edge()                    what the first strip gets
 //   begin(position)
-//   advance(first, count, in, out)   steps [first, first + count); `in` is null in the first strip
+//   advance(first, count, in, out)   steps [first, first + count)
 //   end()
 //
 // `between_bands` has room for `steps` edges. No result depends on the size of the block.
@@ -49,7 +50,8 @@ template <typename Strip>
 __device__ __forceinline__ void sweep(Strip& strip, int labels, int steps, void* between_bands) {
   using Edge = typename Strip::Edge;
   constexpr int kTile = Strip::kTile;
-  __shared__ Edge between_warps[kMostLatticeThreads / kWarp][2][kTile];
+  // A strip sees only these. An access that might be global would wait for the next tile's loads.
+  __shared__ Edge edges[kMostLatticeThreads / kWarp + 1][2][kTile];
   const int warp = warp_index(), warps = blockDim.x / kWarp;
   const int strips = labels / kWarp + 1, tiles = divide_up(steps, kTile);
 
@@ -64,14 +66,22 @@ __device__ __forceinline__ void sweep(Strip& strip, int labels, int steps, void*
       const int tile = turn - warp;
       if (has_strip && tile >= 0 && tile < tiles) {
         const int first = (Strip::kIsBackward ? tiles - 1 - tile : tile) * kTile;
-        Edge* outer = static_cast<Edge*>(between_bands) + first;
-        const Edge* in = warp > 0 ? between_warps[warp - 1][tile % 2] : band > 0 ? outer : nullptr;
-        Edge* out = warp == warps - 1 && order + 1 < strips ? outer : between_warps[warp][tile % 2];
+        Edge* outer = static_cast<Edge*>(between_bands) + first + lane_index();
+        Edge *in = edges[warp][tile % 2], *out = edges[warp + 1][tile % 2];
+        const bool has_step = lane_index() < min(kTile, steps - first);
+        if (warp == 0) {
+          if (has_step) in[lane_index()] = band > 0 ? *outer : Strip::no_edge();
+          __syncwarp();
+        }
         // A constant count makes a whole tile one run of instructions, free to overlap its steps.
         if (steps - first >= kTile) {
           strip.advance(first, kTile, in, out);
         } else {
           strip.advance(first, steps - first, in, out);
+        }
+        if (warp == warps - 1 && order + 1 < strips) {
+          __syncwarp();
+          if (has_step) *outer = out[lane_index()];
         }
       }
       __syncthreads();

@@ -12,13 +12,15 @@ template <typename Score, int kSoftmaxes = 1>
 constexpr int kRowBlocks = sizeof(Score) == 8 ? 2 : (sizeof(Score) == 4 ? 4 : 3) - (kSoftmaxes > 1);
 constexpr int kPackBytes = 16;
 constexpr int kPacksInFlight = 4;  // Loads that a thread issues before it uses any.
+// A thread's share of a row. With less, its indices and reductions would outweigh its scores.
+constexpr int kBytesPerThread = 4 * kPackBytes * kPacksInFlight;
 
 struct RowGrid {
   // The group's size fixes the order of a row's sum, so it depends on nothing but the row's length.
   RowGrid(const Problem& problem, int least_threads) : rows(problem.stored_rows()) {
     const int64_t bytes = problem.classes * problem.score_bytes();
-    while (group_bits < 8 && ((1 << group_bits) < least_threads ||
-                              (kPackBytes * kPacksInFlight << group_bits) < bytes)) {
+    while (group_bits < 8 &&
+           ((1 << group_bits) < least_threads || (kBytesPerThread << group_bits) < bytes)) {
       ++group_bits;
     }
     blocks = divide_up(rows, kRowThreads >> group_bits);

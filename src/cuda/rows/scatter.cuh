@@ -1,6 +1,7 @@
 // The last stage of every loss: scale * (softmax * the row's occupancy - each class's occupancy).
 #pragma once
 
+#include "core/reduction.h"
 #include "cuda/rows/table.cuh"
 
 namespace alignloss::cuda {
@@ -25,8 +26,7 @@ __global__ void __launch_bounds__(kRowThreads, (kRowBlocks<Score, Table::kParts>
   const bool is_aligned = node.is_used() && node.of.outcome == Outcome::kAligned;
   const Score* scores = row.in(static_cast<const Score*>(problem.scores), problem.score_strides);
   Score* out = row.in(static_cast<Score*>(buffers.gradient), buffers.gradient_strides);
-  const Real scale =
-      is_aligned && buffers.scale ? static_cast<const Real*>(buffers.scale)[node.sample] : 1;
+  const Real scale = is_aligned ? scale_of<Real>(problem, buffers, node.sample, node.of.labels) : 1;
   const Real limit = problem.clamp > 0 ? Real(problem.clamp) : kInfinity<Real>;
   const auto finish = [=](Real gradient) { return fmin(fmax(gradient, -limit), limit) * scale; };
   const auto claim_of = [&](int slot) {

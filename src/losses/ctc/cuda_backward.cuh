@@ -49,6 +49,7 @@ class CtcBackward {
   using Edge = Real;
   static constexpr int kTile = kTileSteps<Real>;
   static constexpr bool kIsBackward = true;
+  __device__ static Edge no_edge() { return {}; }
 
   __device__ CtcBackward(const CtcMeeting<Real>& meeting, Wide<double> total,
                          const CtcScratch<Real>& scratch)
@@ -67,7 +68,7 @@ class CtcBackward {
     Real above[kTile], most = fmax(blank_, label_);
 #pragma unroll
     for (int f = 0; f < kTile; ++f) {
-      above[f] = in && f < count ? in[f] : 0;
+      above[f] = f < count ? in[f] : 0;
       most = fmax(most, above[f]);
     }
     const bool was_awake = is_awake_;

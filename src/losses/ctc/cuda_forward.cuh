@@ -34,6 +34,7 @@ class CtcForward {
   using Edge = W;
   static constexpr int kTile = kTileSteps<Number>;
   static constexpr bool kIsBackward = false;
+  __device__ static Edge no_edge() { return W::zero(); }
 
   __device__ CtcForward(const Problem& problem, const CtcHalf<Real>& half,
                         const CtcTable<Real>& table, const CtcScratch<Real>& scratch)
@@ -52,7 +53,7 @@ class CtcForward {
 
   __device__ __forceinline__ void advance(int first, int count, const W* in, W* out) {
     if (first < first_reached_) return;
-    W next_below = in ? in[0] : W::zero();
+    W next_below = in[0];
     CtcStates<F> emitted[kTile];
 #pragma unroll
     for (int f = 0; kIsFloat<Number> && f < kTile; ++f) emitted[f] = ahead_[f];
@@ -64,7 +65,7 @@ class CtcForward {
       if (f >= count) break;
       if constexpr (!kIsFloat<Number>) emitted[f] = {emit(first + f, 0), emit(first + f, slot_)};
       const W below = next_below;
-      if (in && f + 1 < count) next_below = in[f + 1];
+      if (f + 1 < count) next_below = in[f + 1];
       if (lane_index() == kWarp - 1) out[f] = states_.label;
       const CtcSums<Number> sums(shift_up(below, states_.label), states_, needs_blank_,
                                  half_.merges_repeats);

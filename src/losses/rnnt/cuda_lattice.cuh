@@ -61,6 +61,7 @@ class RnntForward {
   using Edge = W;
   static constexpr int kTile = kTileSteps<Number>;
   static constexpr bool kIsBackward = false;
+  __device__ static Edge no_edge() { return W::zero(); }
 
   __device__ RnntForward(const Problem& problem, const RnntColumn<Real>& column,
                          Wide<double>* total)
@@ -73,7 +74,7 @@ class RnntForward {
   }
 
   __device__ __forceinline__ void advance(int first, int count, const W* in, W* out) {
-    W next_below = in ? in[0] : W::zero();
+    W next_below = in[0];
     ByArc<F> arcs[kTile];
 #pragma unroll
     for (int d = 0; kIsFloat<Number> && d < kTile; ++d) arcs[d] = ahead_[d];
@@ -86,7 +87,7 @@ class RnntForward {
       if (d >= count) break;
       if constexpr (!kIsFloat<Number>) arcs[d] = compute_arcs(nodes[d], first + d);
       const W below = next_below;
-      if (in && d + 1 < count) next_below = in[d + 1];
+      if (d + 1 < count) next_below = in[d + 1];
       if (lane_index() == kWarp - 1) out[d] = leaving_.label;
       const WideSum<Number> alpha = add(shift_up(below, leaving_.label), leaving_.blank);
       leaving_ = {alpha.total * arcs[d].blank, alpha.total * arcs[d].label};
@@ -143,6 +144,7 @@ class RnntBackward {
   using Edge = Precise<Real>;
   static constexpr int kTile = kTileSteps<Real>;
   static constexpr bool kIsBackward = true;
+  __device__ static Edge no_edge() { return {}; }
 
   __device__ explicit RnntBackward(const RnntColumn<Real>& column) : column_(column) {}
 
@@ -157,7 +159,7 @@ class RnntBackward {
     Share<Real> shares[kTile];
 #pragma unroll
     for (int d = 0; d < kTile; ++d) {
-      above[d] = in && d < count ? in[d] : Edge{};
+      above[d] = d < count ? in[d] : Edge{};
       shares[d] = ahead_[d];
     }
     fetch(first - kTile);

@@ -47,7 +47,9 @@ def test_an_alignment_that_crosses_blocks_in_one_half(device, burst, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("classes", [2, 15, 64, 65, 257, 512, 513, 1025, 2049, 4096, 8197, 17001])
+@pytest.mark.parametrize(
+    "classes", [2, 15, 64, 65, 257, 512, 513, 1025, 2049, 4096, 8197, 17001, 33001]
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_row_lengths_around_packs_warps_and_blocks(device, kind, classes, dtype):
     case = random_case(kind, 2, 5, classes, 2, ragged=True, blank=classes // 2).astype(dtype)

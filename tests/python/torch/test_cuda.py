@@ -12,9 +12,10 @@ import torch
 import alignloss.torch
 import conformance
 import devices
+import stand_in_gpu
 from alignloss import _binding, _warnings
+from alignloss.torch._autograd import routes
 from alignloss.torch._core import devices as served
-from alignloss.torch._core import integers
 from conformance import KINDS, random_case
 from torch_cases import counted_calls, inputs, installed
 
@@ -24,7 +25,7 @@ PLACES = ["".join(places) for places in itertools.product("DH", repeat=3)]
 @pytest.fixture
 def to_device(monkeypatch):
     """Marks a tensor's memory as a GPU's, which the host may not read. A capture is under way."""
-    shim, storages = devices.shim().reset(is_capturing=True), {}
+    storages = {}
 
     def mark(tensor):
         storages[tensor.untyped_storage()._cdata] = tensor
@@ -42,11 +43,9 @@ def to_device(monkeypatch):
 
     for name in ("tolist", "numpy", "item", "cpu", "__bool__", "__int__", "__index__"):
         monkeypatch.setattr(torch.Tensor, name, refuse_on_device(name, getattr(torch.Tensor, name)))
-    monkeypatch.setattr(torch.Tensor, "is_cuda", property(is_marked))
-    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda tensor: not is_marked(tensor)))
+    shim = stand_in_gpu.stand_in(monkeypatch, is_marked, is_capturing=True)
     empty = torch.empty
     monkeypatch.setattr(torch, "empty", lambda *sizes, **options: mark(empty(*sizes, **options)))
-    monkeypatch.setattr(integers, "stream", lambda tensor: shim.stream)
     yield mark
     shim.reset()
 
@@ -83,8 +82,22 @@ def test_the_mean_of_flat_targets_uploads_each_host_array_once(to_device, places
     weights = 1 / (3 * case.target_lengths)
     np.testing.assert_allclose(loss, case.expected[0] @ weights, 1e-6)
     np.testing.assert_allclose(gradient, (case.expected[1].T * weights).T, atol=1e-6)
-    # With all on the host the core uploads its own, and the mean needs one more.
-    assert upload.call_count == (1 if places == "HHH" else places.count("H"))
+    # The compiled route has the core upload them.
+    assert upload.call_count == (0 if places in ("HHH", "DHH") else places.count("H"))
+
+
+@pytest.mark.parametrize("places", ["HHH", "DHH", "DDD"])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_core_reduces_and_pytorch_launches_nothing(to_device, kind, reduction, places):
+    case = random_case(kind, 40, 6, 6, 2, ragged=True)
+    with mock.patch.object(routes, "DirectCall", None), mock.patch.object(routes, "reduce", None):
+        loss, gradient = step(case, to_device, places, reduction=reduction)
+    weights = np.full(40, 1 / 40 if reduction == "mean" else 1)
+    if (kind, reduction) == ("ctc", "mean"):
+        weights /= np.maximum(case.target_lengths, 1)
+    np.testing.assert_allclose(loss, case.expected[0] @ weights, 1e-6)
+    np.testing.assert_allclose(gradient, (case.expected[1].T * weights).T, atol=1e-6)
 
 
 @pytest.mark.parametrize("case", conformance.bad_cases("ctc")[-6:], ids=str)

@@ -4,8 +4,18 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from alignloss.torch._fused import bounds, hidden, linear_rnnt, output_layer, skipping
-from output_layers import assert_near, count_rows, transducer
+import stand_in_gpu
+from alignloss.torch._fused import dropout, joiner, joiner_batch, output_layer
+from alignloss.torch._fused.hidden import HiddenLayer
+from output_layers import (
+    LONG,
+    always_bound,
+    assert_near,
+    count_rows,
+    misleading,
+    sharp,
+    transducer,
+)
 
 OPTIONS = [
     *({"activation": name} for name in ("tanh", "relu", "gelu", "sigmoid")),
@@ -16,13 +26,14 @@ OPTIONS = [
     {"activation": "silu", "durations": (0, 1), "fastemit_lambda": 0.1, "delay_penalty": 0.1},
     {"activation": "leaky_relu"},
 ]
-LONG = {"frames": (60, 41, 3), "labels": (20, 9, 0), "classes": 30, "width": 32}
 
 
-def always_bound(monkeypatch):
-    monkeypatch.setattr(linear_rnnt, "_BOUNDS_FROM_TOKENS", 3)
-    monkeypatch.setattr(linear_rnnt, "_BOUNDS_FROM_WORK", 0)
-    monkeypatch.setattr(bounds, "_BLOCK_NUMBERS", 2000)
+@pytest.fixture(autouse=True, scope="module", params=["cpu", "shim"])
+def device(request):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if request.param == "shim":
+            stand_in_gpu.all_but(monkeypatch)
+        yield request.param
 
 
 @pytest.fixture(params=["plain", "bounds"])
@@ -35,16 +46,12 @@ def nodes_of(step):
     return int((step.labels[1] * (step.labels[2] + 1)).sum())
 
 
-def sharp(margin):
-    """Label u is due in frame 3u + 1. Unit 0 raises the blank before then, and unit c class c."""
-    step = transducer(**LONG)
-    encoded, predicted, weight, bias = (x.data.mul_(0.1) for x in step.inputs)
-    encoded[:, :, 0] = -8 * torch.arange(60)
-    predicted[:, :, 0] = 8 * (3 * torch.arange(21) + 0.5)
-    predicted[:, :-1].scatter_(2, step.labels[0][:, :, None], 3)
-    weight[:, 0] = 0
-    weight.diagonal()[1:-1] = weight[-1, 0] = bias[-1] = margin
-    return step
+def mask_of(sides, share):
+    """A newly drawn one, as the kernel applies it."""
+    keys, width = dropout.draw_dropout_keys(*sides), sides[0].shape[2]
+    layer = HiddenLayer([*map(torch.ones_like, sides)], torch.float32, "relu", 0, share, keys)
+    nodes = torch.arange(layer.shape[0] * layer.shape[1] * layer.shape[2])
+    return layer.rows(nodes, torch.empty(len(nodes), width + 16))[:, :width] / 2
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -57,9 +64,7 @@ def test_dropout_has_one_mask_in_both_passes(forward_pass, monkeypatch, options)
     step = transducer(**LONG)
     monkeypatch.setattr(output_layer, "rows_per_chunk", lambda *_: 100)
     torch.manual_seed(1)
-    keys = hidden.draw_dropout_keys(*step.inputs[:2])
-    layer = hidden.HiddenLayer(*(x.data for x in step.inputs[:2]), "tanh", 0.3, keys)
-    mask = layer.at(torch.arange(3 * 60 * 21)).mask.view(3, 60, 21, 32) / 0.7
+    mask = mask_of([x.data for x in step.inputs[:2]], 0.3).view(3, 60, 21, 32) / 0.7
     expected = step.results(step.unfused, mask=mask, **options)
     assert_near(step.results(dropout=0.3, **options), expected)
 
@@ -67,10 +72,7 @@ def test_dropout_has_one_mask_in_both_passes(forward_pass, monkeypatch, options)
 def test_dropout_is_even_and_uncorrelated():
     torch.manual_seed(0)
     sides = (torch.zeros(2, 100, 256), torch.zeros(2, 20, 256))
-    layers = (
-        hidden.HiddenLayer(*sides, "tanh", 0.2, hidden.draw_dropout_keys(*sides)) for _ in "12"
-    )
-    mask, following = (layer.at(torch.arange(4000)).mask for layer in layers)
+    mask, following = (mask_of(sides, 0.2) for _ in "12")
     assert abs(mask.mean() - 0.8) < 0.002
     assert abs((mask * following).mean() - 0.8**2) < 0.003
     for rows in (mask.T, mask[:500]):  # Units, then nodes. Both spread as independent draws would.
@@ -94,22 +96,49 @@ def test_a_sharp_model_skips_most_nodes_in_both_passes(monkeypatch, margin):
 
 def test_only_unpadded_nodes_are_multiplied(monkeypatch):
     step, rows = sharp(10), count_rows(monkeypatch)
-    step.check()
+    step.check(reduction="none")
     assert rows[0] == nodes_of(step) > 2 * rows[1]
 
 
-@pytest.mark.parametrize("rounds", [1, 2, 4])
+@pytest.mark.parametrize("kept_rows", [0, 1300, 10_000])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_the_cpu_multiplies_once_where_a_samples_logits_fit(
+    device, monkeypatch, reduction, kept_rows
+):
+    monkeypatch.setattr(joiner_batch, "_LEAST_KEPT_BYTES", kept_rows * 30 * 4)
+    step, rows = sharp(10), count_rows(monkeypatch)
+    step.check(reduction=reduction)
+    assert (sum(rows) == nodes_of(step)) == (device == "cpu" and kept_rows > 0)
+
+
+def test_groups_of_samples_share_out_the_labels_and_the_mask(forward_pass, monkeypatch):
+    step = transducer((9, 30, 0, 12, 25), (3, 9, 0, 0, 7))
+    step.labels[0] = torch.cat([row[:count] for row, count in zip(*step.labels[::2])])
+    expected = step.results(dropout=0.3)
+    monkeypatch.setattr(joiner_batch, "_LEAST_KEPT_BYTES", 100 * 11 * 4)
+    assert_near(step.results(dropout=0.3), expected)
+
+
+@pytest.mark.parametrize("width", [1, 15, 16, 200, 1100])
+@pytest.mark.parametrize("activation", ["tanh", "relu", "gelu", "sigmoid", "silu", "leaky_relu"])
+def test_each_activation_on_small_and_large_sums(activation, width):
+    for dtype, tolerance in ((torch.float32, 2e-6), (torch.float64, 1e-13)):
+        step = transducer((5, 3), (2, 1), width=width).to(dtype)
+        for side in step.inputs[:2]:
+            side.data *= torch.logspace(-5, 1.5, width)
+        step.check(10 * tolerance, activation=activation)
+
+
+def test_a_line_of_nodes_that_is_longer_than_a_block():
+    transducer((70,), (40,), width=3).check(reduction="none")
+
+
+@pytest.mark.parametrize("rounds", [(-1,), (0, -1), (2, 8, 8, -1)], ids=str)
 def test_bounds_that_mislead_do_no_harm(monkeypatch, rounds):
-    """Another class takes the frames where labels are due, which the bounds cannot see."""
     always_bound(monkeypatch)
-    monkeypatch.setattr(linear_rnnt, "_ROUNDS", rounds)
-    step = sharp(10)
-    encoded, _, weight, _ = (x.data for x in step.inputs)
-    encoded[:, :, -1] = -5
-    encoded[:, :30, -1] = 5
-    weight[-2, -1] = 40
-    weight[-3, -1] = -40
-    step.inputs[-1].data[-3:-1] = torch.tensor([-80, 0])
+    monkeypatch.setattr(joiner, "_CPU_ROUNDS", rounds)
+    monkeypatch.setattr(joiner, "_GPU_ROUNDS", rounds)
+    step = misleading()
     step.to(torch.float64).check(1e-10)
     step.check()
 
@@ -152,7 +181,13 @@ def test_the_skipped_total_stays_below_rounding():
     torch.manual_seed(0)
     occupancy = (-40 * torch.rand(3, 200, 50)).exp()
     sizes = torch.tensor([1, 1e-2, 1e-4])
-    skipped = (occupancy * ~skipping.used_nodes(occupancy, sizes)).sum((1, 2))
+    sides = [torch.empty(3, rows, 1) for rows in (200, 50)]
+    layer = HiddenLayer(sides, torch.float32, "relu", 0, 0, None)
+    is_unknown = torch.ones(3, 200, 50, dtype=torch.bool)
+    is_chosen, is_used = layer.choose(occupancy, sizes, 4, is_unknown)
+    assert torch.equal(is_unknown, ~is_chosen) and is_chosen[is_used].all()
+    assert ((occupancy * is_unknown).sum((1, 2)) <= sizes * 2**-28).all()
+    skipped = (occupancy * ~is_used).sum((1, 2))
     assert ((sizes * 2**-26 < skipped) & (skipped <= sizes * 2**-24)).all()
 
 
@@ -223,14 +258,15 @@ def test_bounds_hold_for_any_weights_and_biases(dtype, level, biases, weights, s
     step = step.to(dtype)
     with pytest.MonkeyPatch.context() as monkeypatch, torch.no_grad():
         always_bound(monkeypatch)
-        found, find = [], linear_rnnt.bounding_arcs
+        found, find = [], HiddenLayer.bounding_arcs
         monkeypatch.setattr(
-            linear_rnnt, "bounding_arcs", lambda *x: found.append(find(*x)) or found[0]
+            HiddenLayer, "bounding_arcs", lambda *x: found.append(find(*x)) or found[-1]
         )
         loss = step.fused(*step.inputs, *step.labels, **options)
         expected = step.unfused(*step.inputs, *step.labels, **options)
     torch.testing.assert_close(loss, expected, rtol=1e-5, atol=1e-5, equal_nan=True)
-    if found[0] is not None:
+    found = found[-1:]  # A GPU's self check may have come first.
+    if not found[0].isnan().all():
         encoded, predicted, weight, bias = step.inputs
         activation = getattr(F, options.get("activation", "tanh"))
         logits = F.linear(activation(encoded[0, :, None] + predicted[0]), weight, bias).double()
@@ -243,3 +279,27 @@ def test_bounds_hold_for_any_weights_and_biases(dtype, level, biases, weights, s
         of_labels = of_tokens[:, torch.arange(5), step.labels[0][0]]
         assert not (of_labels > found[0][0, :, :5, 1] + 1e-5).any()
         assert not (of_durations > found[0][0, ..., 2:] + 1e-5).any()
+
+
+@pytest.mark.parametrize(("precision", "bits"), [("high", 13), ("medium", 16)])
+def test_bounds_hold_where_products_cut_their_factors(device, monkeypatch, precision, bits):
+    bits = bits if device == "cpu" else 13  # A GPU goes no lower than TF32.
+    always_bound(monkeypatch)
+    step, found, find = sharp(10), [], HiddenLayer.bounding_arcs
+    monkeypatch.setattr(
+        HiddenLayer, "bounding_arcs", lambda *x: found.append(find(*x)) or found[-1]
+    )
+    torch.set_float32_matmul_precision(precision)
+    try:
+        step.results(reduction="none")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+    def cut(x):
+        return (x.view(torch.int32) >> bits << bits).view(torch.float32).double()
+
+    encoded, predicted, weight, bias = (x.data for x in step.inputs)
+    logits = F.linear(cut((encoded[0, :, None] + predicted[0]).tanh()), cut(weight), bias.double())
+    log_probs = logits.log_softmax(2)
+    assert (log_probs[..., -1] <= found[-1][0, ..., 0]).all()
+    assert (log_probs[:, torch.arange(20), step.labels[0][0]] <= found[-1][0, :, :20, 1]).all()

@@ -42,6 +42,7 @@ OBSERVERS: tuple[Callable[[], Any], ...] = (
 is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing", _find("jit.is_tracing"))
 
 # The current stream of a GPU, without building a `torch.cuda.Stream`.
+current_gpu: Callable[[], int] = _find("_C._cuda_getDevice", torch.cuda.current_device)
 raw_stream: Callable[[int], int] = _find(
     "_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
 )

@@ -1,7 +1,7 @@
 """A loss with its gradient attached, by the quickest of three routes that can serve the call.
 
-1. Plain CPU tensors in the usual forms go through compiled code: host.pyx.
-2. Other plain tensors, such as a GPU's, go through direct.py.
+1. Plain tensors in the usual forms go through compiled code: host.pyx.
+2. Other plain tensors go through direct.py.
 3. Whatever a compiler, mode or transform must see goes through loss_operators.py, which is slow.
 """
 
@@ -15,7 +15,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ... import _binding
 from ..._warnings import warn_of_blank_label
-from .._core import arguments
+from .._core import arguments, integers
 from .._core.arguments import GivenLabels
 from .._core.errors import ArgumentError
 from .._core.problem import DTYPES, batch_major
@@ -26,7 +26,7 @@ from .loss_operators import HessianProduct, Operators
 from .reduction import reduce, spread
 from .upload import on_device
 
-host.configure(torch, DTYPES, internals.OBSERVERS, ArgumentError, warn_of_blank_label)
+host.configure(torch, DTYPES, internals.OBSERVERS, ArgumentError, warn_of_blank_label, integers)
 
 
 class Loss:
@@ -106,7 +106,7 @@ class Loss:
         call, _, reduction, options = ctx.request
         scores, saved = ctx.saved_tensors[:2]
         inputs = self._operator_inputs(scores, call.labels(), options)
-        counts = inputs[3]
+        counts = on_device(inputs[3], scores.device)
         each = spread(upstream, len(counts), reduction, counts if self._mean_per_label else None)
         saved = scores.new_empty(0, dtype=torch.uint8) if saved is None else saved
         return self._operators.backward(each, saved, *inputs), None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ... import _binding
 from ..._numpy import labels as checks
-from .._autograd.internals import raw_stream
+from .._autograd import internals
 from .errors import translated
 
 # Targets, input lengths and target lengths.
@@ -113,5 +113,8 @@ def _whole(values: Tensor) -> Tensor:
     return values if values.dtype in _WIDTHS else values.long()
 
 
+current_gpu = internals.current_gpu
+
+
 def stream(tensor: Tensor) -> int:
-    return raw_stream(tensor.get_device())
+    return internals.raw_stream(tensor.get_device())

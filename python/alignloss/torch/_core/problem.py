@@ -98,6 +98,12 @@ class Problem:
             return self._integers[2]  # type: ignore[no-any-return]
         return integers.move(integers.as_tensor(given), self.device)
 
+    def labels_on_device(self, given: Labels) -> list[Tensor]:
+        """The same for all three."""
+        if isinstance(self._integers, list):
+            return self._integers
+        return [integers.move(integers.as_tensor(x), self.device) for x in given]
+
     def new_loss(self) -> Tensor:
         return torch.empty(self.samples, dtype=self._real, device=self.device)
 

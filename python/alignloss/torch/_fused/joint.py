@@ -25,8 +25,8 @@ from .._core.arguments import Lengths
 from .._core.errors import ArgumentError
 from .._core.problem import Problem, new_gradient
 from . import joiner_checks
-from .hidden import check_sides, unpadded_rows
 from .output_layer import CHUNK_BYTES
+from .sides import check_sides, unpadded_rows
 
 # The graph's small nodes pin glibc's heap between the chunks' freed activations, which would stay
 # resident until they added up to the joiner's whole hidden layer.

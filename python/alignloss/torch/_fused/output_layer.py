@@ -83,19 +83,19 @@ class OutputLayer:
         self.weight = weight.to(dtype)
         self.bias = None if bias is None else bias.to(dtype)
         self.gain = gain
-        self._buffer = self.weight.new_empty((0, len(weight)))
+        self.buffer = self.weight.new_empty((0, len(weight)))
 
     def reserve(self, rows: int) -> None:
-        if rows > len(self._buffer):
-            self._buffer = self.weight.new_empty((rows, len(self.weight)))
+        if rows > len(self.buffer):
+            self.buffer = self.weight.new_empty((rows, len(self.weight)))
 
     def no_rows(self) -> tuple[Tensor, Tensor]:
         """Logits and their nodes, for a problem whose rows come later."""
-        return self._buffer[:0], self.weight.new_empty(0, dtype=torch.int64)
+        return self.buffer[:0], self.weight.new_empty(0, dtype=torch.int64)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Valid until the next call."""
-        logits = self._buffer[: len(hidden)]
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """Without `out`, they are valid until the next call."""
+        logits = self.buffer[: len(hidden)] if out is None else out
         start, beta = (logits, 0) if self.bias is None else (self.bias, 1)
         return torch.addmm(start, hidden, self.weight.T, beta=beta, alpha=self.gain, out=logits)
 

@@ -27,6 +27,8 @@ struct Meeting {
 std::mutex device_mutex;
 shim_order order = SHIM_ASCENDING;
 std::minstd_rand random_numbers;
+int launches = 0;
+bool runs_kernels = true;
 
 const std::function<void()>* kernel;
 Fibre host;
@@ -110,6 +112,8 @@ bool launch(dim3 blocks, dim3 threads, void* stream, const std::function<void()>
       threads.x == 0 || threads.x > kMostThreads || threads.y != 1) {
     return fail("invalid launch configuration");
   }
+  ++launches;
+  if (!runs_kernels) return true;
   std::vector<size_t> indices(size_t{blocks.x} * blocks.y);
   std::iota(indices.begin(), indices.end(), 0);
   if (order == SHIM_DESCENDING) std::reverse(indices.begin(), indices.end());
@@ -129,4 +133,9 @@ bool launch(dim3 blocks, dim3 threads, void* stream, const std::function<void()>
 void shim_set_order(shim_order order) {
   shim::order = order;
   shim::random_numbers.seed();
+}
+
+int shim_count_launches(bool runs_kernels) {
+  shim::runs_kernels = runs_kernels;
+  return shim::launches;
 }

@@ -29,6 +29,9 @@ SHIM_API void shim_expect_stream(void* stream, bool is_capturing);
 // CUDA_SHIM_FAULT names.
 SHIM_API void shim_set_fault(const char* name);
 
+// How many kernels have been launched. Unless `runs_kernels`, later launches do nothing else.
+SHIM_API int shim_count_launches(bool runs_kernels);
+
 // What cudaGetDevice gives.
 SHIM_API void shim_set_device(int device);
 

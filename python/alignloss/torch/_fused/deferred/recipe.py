@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from ...._binding import CTC
-from ..._autograd.reduction import reduce
 from ..._core import arguments
 from ..._core.arguments import GivenLabels
 from ..linear_ctc import checked_layer_loss
-from ..linear_rnnt import linear_rnnt_operator
+from ..linear_rnnt import checked_joiner_loss
 
 
 class Layer(NamedTuple):
@@ -97,7 +96,8 @@ class Recipe(NamedTuple):
         keys = None
         if self.unit_keys is not None and self.node_keys is not None:
             keys = torch.cat([self.unit_keys, self.node_keys.flatten()])
-        losses, _, _ = linear_rnnt_operator(
+        return checked_joiner_loss(
+            reduction,
             encoded[:, :, 0],
             predicted[:, 0],
             *layer.parameters(),
@@ -114,4 +114,3 @@ class Recipe(NamedTuple):
             self.negative_slope,
             options.get("allow_blank_labels", False),
         )
-        return reduce(losses, reduction)

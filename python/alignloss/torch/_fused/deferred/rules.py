@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..._autograd import internals
 from ..._core.errors import ArgumentError
-from ..hidden import draw_dropout_keys, dropout_gain, dropout_mask
+from ..dropout import draw_dropout_keys, dropout_gain, dropout_mask
 from ..output_layer import check_layer
 from .recipe import Layer, Recipe
 from .tensor import RULES, Deferred, Function
