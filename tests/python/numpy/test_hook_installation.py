@@ -7,12 +7,23 @@ from alignloss import paths
 
 FRAMEWORKS = ["jax", "mindspore", "mxnet", "tensorflow"]
 TOOLKITS = ["espnet", "nemo", "speechbrain", "transformers"]
+# With None in sys.modules, importing a submodule would fail otherwise than it does for users.
+WITHOUT_MODULE = """
+import sys
+
+class Missing:
+    def find_spec(self, name, *_):
+        if name == {module!r}:
+            raise ModuleNotFoundError(name=name)
+
+sys.meta_path.insert(0, Missing())
+"""
 
 
 @pytest.mark.parametrize("framework", [*FRAMEWORKS, "torch", "keras", "paddle", *TOOLKITS])
 def test_import_without_the_framework_says_what_to_install(framework):
     module = "espnet2" if framework == "espnet" else framework
-    program = f"import sys; sys.modules['{module}'] = None; import alignloss.{framework}"
+    program = WITHOUT_MODULE.format(module=module) + f"import alignloss.{framework}"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert f"pip install '.[{framework}]'" in result.stderr.splitlines()[-1]
 

@@ -191,7 +191,8 @@ def test_both_calls_can_be_repeated():
 
 
 def test_other_devices_go_to_stock(monkeypatch):
-    monkeypatch.setattr(alignloss.transformers._losses, "is_served", lambda _: False)
+    for module in (alignloss.transformers._losses, alignloss.transformers._forward):
+        monkeypatch.setattr(module, "is_served", lambda _: False)
     install()
     model = model_of("Wav2Vec2ForCTC")
     assert "CtcLossBackward" in step(model, batch_for(model))[2]
