@@ -29,8 +29,8 @@ FRAMEWORKS = {
     "mxnet": ["mxnet==1.9.1", "numpy==1.23.5"],
     "torch": [
         *("torch==2.13.0", "numpy>=2", "matplotlib", "scipy", "soundfile"),
-        *("transformers", "accelerate", KERAS),
-        *("charset-normalizer", "num2words", "pysubs2"),
+        *("transformers", "accelerate", KERAS, "monotonic-alignment-search"),
+        *("av", "charset-normalizer", "librosa", "num2words", "praatio", "pysubs2"),
     ],
     "jax": ["jax==0.10.2", "optax==0.2.9", "flatbuffers", KERAS],
     "tensorflow": ["tensorflow==2.22.0"],

@@ -41,8 +41,11 @@ enum alignloss_kind {
   ALIGNLOSS_CTC = 0,
   ALIGNLOSS_CTC_UNMERGED = 1, /* Each non-blank frame emits a label; repeats need no blank. */
   ALIGNLOSS_RNNT = 2,
-  ALIGNLOSS_TDT = 3, /* A row holds the tokens, and then one score for each of `durations`. */
-  ALIGNLOSS_ARCS = 4 /* A row holds the log-score of each arc in `arc_steps`. No labels are read. */
+  ALIGNLOSS_TDT = 3,  /* A row holds the tokens, and then one score for each of `durations`. */
+  ALIGNLOSS_ARCS = 4, /* A row holds the log-score of each arc in `arc_steps`. It has no labels. */
+  /* Only for alignloss_align. Node (t, u) has one score, that of token u in frame t, and a target's
+   * length is its last token. Either the frames or the positions must have a stride of 1. */
+  ALIGNLOSS_MONOTONIC = 5
 };
 
 /* "Real" below means double for ALIGNLOSS_FLOAT64 scores, and float for the other three. */
@@ -171,6 +174,10 @@ typedef struct alignloss_problem {
    * u + arc_steps[c][1]), and the second step is 0 or 1. Paths run from (0, 0) to (input length,
    * target length). Arcs that pass either length are not read. The gradient is minus occupancy. */
   alignloss_list arc_steps;
+
+  /* Transducers: only the best path counts, so the loss is its own and an occupancy is 0 or 1. Of
+   * equally good arcs into a node, it takes one with no label, then the longest, then the first. */
+  int64_t best_path;
 } alignloss_problem;
 
 /* All on the problem's device. `saved` and `workspace` may have any alignment and content. */
@@ -200,11 +207,16 @@ typedef struct alignloss_buffers {
    */
   int64_t reduction;
   void* total;
+
+  /* RNN-T and TDT with `best_path`, if both are set: the lattice writes where each label lies. */
+  int64_t*
+      label_frames; /* (2, N, positions - 1): its first frame, then one past its last; or -1. */
+  void* label_log_probs; /* (N, positions - 1) Real: its token's log-probability. 0 in padding. */
 } alignloss_buffers;
 
-/* The outputs and scratch of forced alignment, all on the host. */
+/* The outputs and scratch of alignloss_align, all on the problem's device. */
 typedef struct alignloss_alignment {
-  int64_t* path;         /* (N, T) classes. -1 in padded frames, and throughout with no path. */
+  int64_t* path; /* (N, T) classes or tokens. -1 in padded frames, and throughout with no path. */
   void* frame_log_probs; /* (N, T) Real: each frame's term of `log_prob`. 0 in padded frames. */
   void* log_prob;        /* (N) Real. -infinity with no path. */
   void* workspace;
@@ -251,8 +263,9 @@ ALIGNLOSS_API alignloss_status alignloss_scale_gradient(const alignloss_problem*
                                                         int32_t accumulate)
     ALIGNLOSS_SYMBOL(alignloss_scale_gradient);
 
-/* The most probable path of each sample, for ALIGNLOSS_CTC on the CPU. Of equally good paths it
- * gives the one that is furthest along the target in every frame. */
+/* The best path of each sample, for ALIGNLOSS_CTC and ALIGNLOSS_MONOTONIC. Of equally good paths it
+ * gives the one that is furthest along the target in every frame. CTC's workspace grows with T * L
+ * on CUDA, and far more slowly on the CPU. For a transducer, see `best_path`. */
 ALIGNLOSS_API alignloss_status alignloss_align_workspace_size(const alignloss_problem* problem,
                                                               size_t* bytes)
     ALIGNLOSS_SYMBOL(alignloss_align_workspace_size);

@@ -63,7 +63,7 @@ const joiner::Kernels& kernels_for(const joiner::Layer& layer) {
       .joiner_kernels();
 }
 
-static_assert(sizeof(alignloss_problem) == 368 && sizeof(alignloss_buffers) == 104 &&
+static_assert(sizeof(alignloss_problem) == 376 && sizeof(alignloss_buffers) == 120 &&
                   sizeof(alignloss_alignment) == 40,
               "a change to a struct needs a new ALIGNLOSS_SYMBOL_SUFFIX");
 

@@ -6,7 +6,9 @@ from hypothesis import settings
 
 import alignloss
 
-pytest.register_assert_rewrite("conformance", "keras_cases", "output_layers")
+pytest.register_assert_rewrite(
+    "best_paths", "conformance", "keras_cases", "output_layers", "torch_best_paths"
+)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # For the processes that tests start.

@@ -1,11 +1,11 @@
 """Fast, exact CTC and transducer losses. The drop-ins for each framework are submodules."""
 
 from . import _binding, reference
-from ._align import Alignment, Span
-from ._numpy.align import ctc_align, ctc_posteriors
+from ._align import Alignment, Span, TransducerAlignment
+from ._numpy.align import ctc_align, ctc_posteriors, rnnt_align
 from ._numpy.decode import ctc_greedy_decode
 from ._numpy.diagnose import ctc_diagnose
-from ._numpy.lattice import lattice_loss
+from ._numpy.lattice import lattice_align, lattice_loss
 from ._numpy.losses import (
     ctc_loss,
     ctc_loss_and_grad,
@@ -14,10 +14,12 @@ from ._numpy.losses import (
     tdt_loss,
     tdt_loss_and_grad,
 )
+from ._numpy.monotonic import maximum_path
 
 __all__ = [
     "Alignment",
     "Span",
+    "TransducerAlignment",
     "ctc_align",
     "ctc_diagnose",
     "ctc_greedy_decode",
@@ -25,8 +27,11 @@ __all__ = [
     "ctc_loss_and_grad",
     "ctc_posteriors",
     "get_num_threads",
+    "lattice_align",
     "lattice_loss",
+    "maximum_path",
     "reference",
+    "rnnt_align",
     "rnnt_loss",
     "rnnt_loss_and_grad",
     "set_num_threads",

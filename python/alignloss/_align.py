@@ -45,3 +45,20 @@ class Alignment:
             for start, end in itertools.pairwise(edges)
             if path[start] != self.blank
         ]
+
+
+class TransducerAlignment(NamedTuple):
+    """Where each label lies on a transducer's best path, as arrays or as tensors.
+
+    Attributes:
+        start: (N, U) the frame in which each label is emitted. -1 in padding, and with no path.
+        end: (N, U) one past its last frame. A TDT label lasts for its duration, and at least for
+            one frame. An RNN-T label lasts for one.
+        label_log_probs: (N, U) the log-probability of its token in that frame. 0 in padding.
+        log_prob: (N,) the path's log-probability, or `-inf` if there is none.
+    """
+
+    start: Any
+    end: Any
+    label_log_probs: Any
+    log_prob: Any

@@ -15,6 +15,7 @@ cdef extern from "alignloss.h" nogil:
         ALIGNLOSS_RNNT
         ALIGNLOSS_TDT
         ALIGNLOSS_ARCS
+        ALIGNLOSS_MONOTONIC
         ALIGNLOSS_FLOAT32
         ALIGNLOSS_FLOAT64
         ALIGNLOSS_FLOAT16
@@ -77,6 +78,8 @@ cdef extern from "alignloss.h" nogil:
         void* occupancy
         int64_t reduction
         void* total
+        int64_t* label_frames
+        void* label_log_probs
 
     ctypedef struct alignloss_alignment:
         int64_t* path

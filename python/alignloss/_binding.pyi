@@ -11,6 +11,7 @@ CTC_UNMERGED: int
 RNNT: int
 TDT: int
 ARCS: int
+MONOTONIC: int
 CLEAR: int
 BLANK_LABELS_AFTER_A_BLANK: int
 BLANK_LABELS_LIKE_OTHERS: int
@@ -78,6 +79,8 @@ class Problem:
         saved: _Array = ...,
         saved_bytes: int = ...,
         occupancy: _Array = ...,
+        label_frames: _Array = ...,
+        label_log_probs: _Array = ...,
     ) -> None: ...
     def align_workspace_size(self) -> int: ...
     def align(

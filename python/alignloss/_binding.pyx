@@ -18,7 +18,7 @@ cdef extern from "Python.h":
     unsigned long PyThread_get_thread_ident() nogil
 
 CTC, CTC_UNMERGED, RNNT = ALIGNLOSS_CTC, ALIGNLOSS_CTC_UNMERGED, ALIGNLOSS_RNNT
-TDT, ARCS = ALIGNLOSS_TDT, ALIGNLOSS_ARCS
+TDT, ARCS, MONOTONIC = ALIGNLOSS_TDT, ALIGNLOSS_ARCS, ALIGNLOSS_MONOTONIC
 CLEAR = ALIGNLOSS_CLEAR
 BLANK_LABELS_AFTER_A_BLANK = ALIGNLOSS_BLANK_LABELS_AFTER_A_BLANK
 BLANK_LABELS_LIKE_OTHERS = ALIGNLOSS_BLANK_LABELS_LIKE_OTHERS
@@ -283,6 +283,8 @@ cdef class Problem:
         saved=0,
         size_t saved_bytes=0,
         occupancy=0,
+        label_frames=0,
+        label_log_probs=0,
     ):
         """On the host `workspace` may be left out."""
         cdef alignloss_buffers buffers
@@ -292,6 +294,8 @@ cdef class Problem:
         buffers.gradient_strides = as_strides(gradient_strides)
         buffers.scale = locate(scale)
         buffers.occupancy = locate(occupancy)
+        buffers.label_frames = <int64_t*>locate(label_frames)
+        buffers.label_log_probs = locate(label_log_probs)
         buffers.saved = locate(saved)
         buffers.saved_bytes = saved_bytes
         if workspace is None:

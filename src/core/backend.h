@@ -38,7 +38,8 @@ class Backend {
 
   // Returns the workspace that it needs, and aligns if there is an `out`.
   virtual size_t align(const Problem&, const alignloss_alignment* /*out*/) const {
-    fail(ALIGNLOSS_INVALID_ARGUMENT, "forced alignment takes only ALIGNLOSS_CTC on ALIGNLOSS_CPU");
+    fail(ALIGNLOSS_INVALID_ARGUMENT,
+         "alignloss_align takes only ALIGNLOSS_CTC and ALIGNLOSS_MONOTONIC");
   }
 
   virtual void upload(const int64_t* /*values*/, int64_t /*count*/, int64_t* /*destination*/,
@@ -52,7 +53,7 @@ class Backend {
 
 // Raise the first number with any change to Backend. The others follow the structs.
 constexpr uint64_t kBackendVersion =
-    uint64_t{5} << 32 | sizeof(Problem) << 16 | sizeof(alignloss_buffers);
+    uint64_t{6} << 32 | sizeof(Problem) << 16 | sizeof(alignloss_buffers);
 
 }  // namespace alignloss
 

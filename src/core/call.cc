@@ -63,6 +63,8 @@ void Call::compute(int stages, alignloss_buffers buffers) const {
 }
 
 size_t Call::align_workspace_size() const {
+  require(!problem_.row_nodes && problem_.chunk_frames == problem_.frames,
+          "alignloss_align takes no row_nodes and no chunk");
   return Arena::kAlignment + backend_.align(problem_, nullptr);
 }
 

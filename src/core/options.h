@@ -25,6 +25,7 @@ static const alignloss_option alignloss_options[] = {
     ALIGNLOSS_OPTION(durations, ALIGNLOSS_LIST),
     ALIGNLOSS_OPTION(sigma, ALIGNLOSS_REAL),
     ALIGNLOSS_OPTION(arc_steps, ALIGNLOSS_LIST),
+    ALIGNLOSS_OPTION(best_path, ALIGNLOSS_INTEGER),
 };
 #undef ALIGNLOSS_OPTION
 

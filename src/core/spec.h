@@ -12,7 +12,7 @@ namespace alignloss {
 struct Spec {
   const char* name;
   bool is_transducer;
-  std::string_view options[4];  // Those of core/options.h that it takes.
+  std::string_view options[5];  // Those of core/options.h that it takes.
   // Checks its options, and corrects the problem's `tokens` and `is_probability`, which arrive as
   // all the classes and true.
   void (*resolve)(Problem&);

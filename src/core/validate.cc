@@ -178,6 +178,9 @@ void validate_buffers(const Problem& p, int stages, const alignloss_buffers& buf
   require(buffers.gradient || no_rows || !(stages & ALIGNLOSS_SCATTER), "gradient is NULL");
   require(!buffers.occupancy || (p.is_transducer && p.tokens),
           "occupancy applies only to RNN-T and TDT");
+  require(!buffers.label_frames == !buffers.label_log_probs &&
+              (!buffers.label_frames || (p.best_path && p.tokens)),
+          "label_frames and label_log_probs come together, for RNN-T or TDT with best_path");
   require_choice("reduction", buffers.reduction, ALIGNLOSS_MEAN_PER_LABEL);
   require(!buffers.reduction || p.samples > 0, "a reduction needs at least one sample");
   require(!buffers.reduction || buffers.total || !(stages & ALIGNLOSS_LATTICE), "total is NULL");
@@ -188,6 +191,8 @@ void validate_buffers(const Problem& p, int stages, const alignloss_buffers& buf
   require_aligned("total", buffers.total, p.real_bytes());
   require_aligned("scale", buffers.scale, p.real_bytes());
   require_aligned("occupancy", buffers.occupancy, p.real_bytes());
+  require_aligned("label_frames", buffers.label_frames, sizeof(int64_t));
+  require_aligned("label_log_probs", buffers.label_log_probs, p.real_bytes());
 }
 
 void validate_alignment(const Problem& p, const alignloss_alignment& alignment,

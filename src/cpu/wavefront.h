@@ -18,17 +18,9 @@
 #include "cpu/rows/softmax_gradient.h"
 #include "cpu/runtime/interrupt.h"
 #include "cpu/simd/wide.h"
-#include "cpu/wavefront_table.h"
+#include "cpu/wavefront_best.h"
 
 namespace alignloss::cpu::ALIGNLOSS_ISA {
-
-constexpr int kBlankPick = 0, kLabelPick = 1;
-
-struct Arc {
-  int64_t frames;
-  int labels;
-  int picks[2];
-};
 
 template <typename Shape, typename Real>
 class Wavefront {
@@ -46,7 +38,7 @@ class Wavefront {
   }
 
   Wavefront(const Problem& problem, Arena& arena)
-      : problem_(problem), shape_{problem}, strips_(problem) {
+      : problem_(problem), shape_{problem}, strips_(problem), best_(problem, arena) {
     int label_arcs = 0;
     for (int a = 0; a < shape_.arcs(); ++a) {
       label_arcs += arc(a).labels;
@@ -60,10 +52,15 @@ class Wavefront {
 
   void run(Sample sample, const Table& table, bool for_gradient, const alignloss_buffers& buffers) {
     frames_ = problem_.input_length(sample.index), labels_ = problem_.target_length(sample.index);
-    const double loss = frames_ ? -forward(table) : labels_ ? kInfinity<double> : 0;
+    const double loss = problem_.best_path ? -best_.search(table, frames_, labels_)
+                        : frames_          ? -forward(table)
+                        : labels_          ? kInfinity<double>
+                                           : 0;
     const Outcome outcome =
         report_loss(problem_, loss, static_cast<Real*>(buffers.loss) + sample.index);
     table.outcome() = outcome;
+    if (problem_.best_path)
+      follow_best_path(table, LabelSpans<Real>(problem_, buffers, sample.index));
 
     Real* occupancy = static_cast<Real*>(buffers.occupancy);
     if (occupancy) {
@@ -170,6 +167,16 @@ class Wavefront {
       }
     }
     return alpha.log_of_lane(labels_ % kStrip) + sum_of_lanes(faults)[0];
+  }
+
+  // Gives each arc on it the whole share of the node that it leads to.
+  void follow_best_path(const Table& table, const LabelSpans<Real>& spans) const {
+    spans.clear(labels_, table.outcome() == Outcome::kNotANumber ? NAN : -INFINITY, 0, 1);
+    if (table.outcome() != Outcome::kAligned) return;
+    std::fill(shares_, shares(labels_ / kStrip + 1, 0, 0) + kStrip, 0);
+    best_.walk_back(table, frames_, labels_, spans, [&](int64_t t, int64_t u, int a) {
+      shares(u / kStrip, t + u % kStrip, a)[u % kStrip] = 1;
+    });
   }
 
   // Sums the arcs into a diagonal, and notes each one's share.
@@ -289,6 +296,7 @@ class Wavefront {
   const Problem& problem_;
   Shape shape_;
   Strips strips_;
+  BestArcs<Shape, Real> best_;
   int64_t ring_size_ = 2, edge_size_, frames_ = 0, labels_ = 0;
   double* shares_;  // The part of each alpha that each arc brought.
   W* rings_;

@@ -11,6 +11,14 @@
 
 namespace alignloss::cpu::ALIGNLOSS_ISA {
 
+constexpr int kBlankPick = 0, kLabelPick = 1;
+
+struct Arc {
+  int64_t frames;
+  int labels;
+  int picks[2];
+};
+
 constexpr int kStrip = kLanes<double>;
 
 // Fewer lanes are stored where the targets are shorter than a strip, so a load also brings in the

@@ -11,6 +11,7 @@
 #include <optional>
 
 #include "cuda/backend.h"
+#include "cuda/lattice/best_path.cuh"
 #include "cuda/rows/gather.cuh"
 #include "cuda/rows/scatter.cuh"
 #include "cuda/self_check.h"
@@ -48,7 +49,11 @@ class Stages {
         (runs(ALIGNLOSS_LATTICE) && problem.is_transducer)) {
       upload_.emplace(problem, workspace_);
     }
-    if (runs(ALIGNLOSS_LOSS)) lattice_.emplace(problem, pass, workspace_);
+    if (problem.best_path) {
+      if (runs(ALIGNLOSS_LATTICE)) arrivals_ = take_for_nodes<Arrival>(problem, workspace_);
+    } else if (runs(ALIGNLOSS_LOSS)) {
+      lattice_.emplace(problem, pass, workspace_);
+    }
   }
 
   size_t saved_size() const { return saved_.bytes_needed(); }
@@ -66,11 +71,10 @@ class Stages {
     }
     if (runs(ALIGNLOSS_GATHER)) {
       on_rows(gather<Score, Table>, problem_);
-      lattice_->follow_gather(table_);
+      if (lattice_) lattice_->follow_gather(table_);
     }
     if (runs(ALIGNLOSS_LATTICE)) {
-      lattice_->enqueue(table_, pass_.has_saved || runs(ALIGNLOSS_SCATTER) || buffers_.occupancy,
-                        static_cast<Real*>(buffers_.loss));
+      enqueue_lattice();
       if (buffers_.reduction) {
         launch(write_total<Real>, 1, kWarp, stream, table_.samples, problem_.samples, buffers_);
       }
@@ -85,6 +89,14 @@ class Stages {
  private:
   bool runs(int any_of_stages) const { return pass_.stages & any_of_stages; }
 
+  void enqueue_lattice() const {
+    if constexpr (kHasArcs<Table>) {
+      if (problem_.best_path) return enqueue_best_path(problem_, table_, arrivals_, buffers_);
+    }
+    lattice_->enqueue(table_, pass_.has_saved || runs(ALIGNLOSS_SCATTER) || buffers_.occupancy,
+                      static_cast<Real*>(buffers_.loss));
+  }
+
   template <typename Kernel, typename... Extras>
   void on_rows(Kernel kernel, const Problem& problem, const Extras&... extras) const {
     const RowGrid grid(problem, Table::kLeastRowThreads);
@@ -98,10 +110,11 @@ class Stages {
   Table table_;
   std::optional<IntegerUpload> upload_;
   std::optional<Lattice> lattice_;
+  Arrival* arrivals_ = nullptr;
 };
 
 template <template <typename> class Lattice>
-class Pipeline final : public CudaBackend {
+class Pipeline : public CudaBackend {
  public:
   explicit Pipeline(const KnownAnswer& answer) : self_check_(*this, answer) {}
 

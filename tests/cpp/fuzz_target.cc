@@ -134,17 +134,12 @@ class Call {
     Guarded saved(saved_bytes, choose_.below(64)), workspace(workspace_bytes, choose_.below(64));
     char* written = is_in_place ? scores_.data() : gradient.data();
     const auto calls = choose_.of<std::vector<int>>({{7}, {3, 4}, {1, 2, 4}, {1, 6}});
-    alignloss_buffers buffers{loss.data(),
-                              written + out.first * bytes_of(p_.dtype),
-                              out.strides,
-                              nullptr,
-                              calls.size() > 1 ? saved.data() : nullptr,
-                              saved_bytes,
-                              workspace.data(),
-                              workspace_bytes,
-                              nullptr,
-                              0,
-                              nullptr};
+    alignloss_buffers buffers{};
+    buffers.loss = loss.data();
+    buffers.gradient = written + out.first * bytes_of(p_.dtype);
+    buffers.gradient_strides = out.strides;
+    buffers.saved = calls.size() > 1 ? saved.data() : nullptr, buffers.saved_bytes = saved_bytes;
+    buffers.workspace = workspace.data(), buffers.workspace_bytes = workspace_bytes;
 
     if (choose_.one_in(4)) {
       spoil(calls[0], buffers);

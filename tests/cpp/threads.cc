@@ -34,9 +34,10 @@ class Batch {
     CHECK(alignloss_workspace_size(&p, &bytes) == ALIGNLOSS_OK);
     Guarded workspace(bytes);
     std::vector<float> results(scores_.size() + p.samples);
-    const alignloss_buffers buffers{
-        &results[scores_.size()], results.data(), p.score_strides, nullptr, nullptr, 0,
-        workspace.data(),         bytes,          nullptr,         0,       nullptr};
+    alignloss_buffers buffers{};
+    buffers.loss = &results[scores_.size()];
+    buffers.gradient = results.data(), buffers.gradient_strides = p.score_strides;
+    buffers.workspace = workspace.data(), buffers.workspace_bytes = bytes;
     CHECK(alignloss_compute(&p, ALIGNLOSS_LOSS_AND_GRADIENT, &buffers) == expected);
     return results;
   }

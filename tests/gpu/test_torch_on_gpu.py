@@ -71,7 +71,7 @@ def test_conformance_with_cudnn(case):
 
 
 @pytest.mark.parametrize("ragged", [False, True])
-@pytest.mark.parametrize(("frames", "labels"), [(40, 12), (300, 255)])
+@pytest.mark.parametrize(("frames", "labels"), [(40, 12), (280, 255)])
 def test_cudnn_takes_a_batch_and_its_result_is_kept(frames, labels, ragged):
     case = random_case("ctc", 3, frames, 97, labels, ragged=ragged)
     case.input_lengths[:] = np.maximum(case.input_lengths, np.minimum(frames, labels + 20))

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import devices
 from alignloss.torch._core import integers
+from alignloss.torch._core.unevaluated import Unevaluated
 
 
 def stand_in(monkeypatch, is_on_device, is_capturing=False):
@@ -21,8 +22,19 @@ def stand_in(monkeypatch, is_on_device, is_capturing=False):
 
 
 def all_but(monkeypatch, host_tensors=()):
-    storages = {x.untyped_storage()._cdata for x in host_tensors}
-    return stand_in(monkeypatch, lambda x: x.untyped_storage()._cdata not in storages)
+    """Every tensor is on the GPU but these, and the copies that `cpu` makes."""
+    on_host = {}
+
+    def leave_on_host(tensor):
+        return on_host.setdefault(tensor.untyped_storage()._cdata, tensor)
+
+    for tensor in host_tensors:
+        leave_on_host(tensor)
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: leave_on_host(x.clone()))
+    return stand_in(
+        monkeypatch,
+        lambda x: isinstance(x, Unevaluated) or x.untyped_storage()._cdata not in on_host,
+    )
 
 
 class _Operations(TorchDispatchMode):

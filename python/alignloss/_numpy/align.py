@@ -1,18 +1,19 @@
-"""Where a known target lies in a CTC model's output."""
+"""Where a known target lies in a model's output."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import _binding
-from .._align import Alignment
+from .._align import Alignment, TransducerAlignment
 from . import arrays, losses
 from .arrays import Array
 from .labels import Labels
-from .options import wildcard_options
+from .options import transducer_kind, wildcard_options
 
 
 def ctc_align(
@@ -35,17 +36,50 @@ def ctc_align(
     batch = arrays.batch_major(arrays.as_ctc_scores(scores, layout, targets), layout)
     labels = Labels(batch.shape, targets, input_lengths, target_lengths)
     options = wildcard_options(wildcard, wildcard_log_prob)
-    return align(batch, labels, blank, from_logits=from_logits, **options)
+    problem = arrays.describe(
+        _binding.CTC, batch, labels, blank, from_logits=from_logits, **options
+    )
+    path, frame_log_probs, log_prob = frame_paths(problem, batch)
+    return Alignment(path, log_prob, frame_log_probs, blank % batch.shape[2])
 
 
-def align(batch: Array, labels: Labels, blank: int, **options: Any) -> Alignment:
-    problem = arrays.describe(_binding.CTC, batch, labels, blank, **options)
+def frame_paths(problem: _binding.Problem, batch: Array) -> tuple[Array, Array, Array]:
+    """Each frame's class and its score, and each sample's sum of those."""
     workspace = arrays.new_workspace(problem.align_workspace_size())
     path = np.empty(batch.shape[:2], np.int64)
-    frame_log_probs = np.empty(batch.shape[:2], arrays.real_type(batch))
-    log_prob = np.empty(len(batch), frame_log_probs.dtype)
-    problem.align(path, frame_log_probs, log_prob, workspace, workspace_bytes=len(workspace))
-    return Alignment(path, log_prob, frame_log_probs, blank % batch.shape[2])
+    scores = np.empty(batch.shape[:2], arrays.real_type(batch))
+    totals = np.empty(len(batch), scores.dtype)
+    problem.align(path, scores, totals, workspace, workspace_bytes=len(workspace))
+    return path, scores, totals
+
+
+def rnnt_align(
+    scores: ArrayLike,
+    targets: Any,
+    input_lengths: ArrayLike | None = None,
+    target_lengths: ArrayLike | None = None,
+    *,
+    blank: int = 0,
+    durations: Sequence[int] | None = None,
+    from_logits: bool = True,
+) -> TransducerAlignment:
+    """The frames of each label on a transducer's most probable path.
+
+    The arguments are those of `rnnt_loss`, or with `durations` those of `tdt_loss`. Ties are
+    settled as in `lattice_align`, so labels come as early as they can.
+    """
+    batch = arrays.as_scores(scores, "NTUC", targets)
+    labels = Labels(batch.shape, targets, input_lengths, target_lengths)
+    kind, options = transducer_kind(durations)
+    problem = arrays.describe(
+        kind, batch, labels, blank, from_logits=from_logits, best_path=True, **options
+    )
+    frames = np.empty((2, len(batch), batch.shape[2] - 1), np.int64)
+    log_probs = np.empty(frames.shape[1:], arrays.real_type(batch))
+    loss = np.empty(len(batch), log_probs.dtype)
+    stages = _binding.GATHER | _binding.LATTICE
+    problem.compute(stages, loss=loss, label_frames=frames, label_log_probs=log_probs)
+    return TransducerAlignment(frames[0], frames[1], log_probs, 0 - loss)
 
 
 def ctc_posteriors(

@@ -39,6 +39,12 @@ class Labels:
         flat_lengths = self.target_lengths if labels.ndim == 1 else None
         self.targets = _as_integers("targets", labels, flat_lengths)
 
+    @classmethod
+    def of_lengths(cls, shape: Sequence[int], input_lengths: Any, target_lengths: Any) -> Labels:
+        """For a lattice whose targets are never read."""
+        targets = np.empty((shape[0], max(shape[2] - 1, 0)), np.int32)
+        return cls(shape, targets, input_lengths, target_lengths)
+
     def describe(self) -> dict[str, Any]:
         """Arguments for `_binding.Problem`."""
         if self.targets.ndim == 1 and self.target_lengths is not None:

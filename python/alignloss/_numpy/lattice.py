@@ -31,19 +31,46 @@ def lattice_loss(
         The (N,) losses, and each arc's occupancy: the share of the weight whose paths take it,
         which is minus the gradient. Both are float32, or float64 for float64 scores.
     """
+    return _solve(scores, steps, input_lengths, target_lengths, best_path=False)
+
+
+def lattice_align(
+    scores: ArrayLike,
+    steps: Steps,
+    input_lengths: ArrayLike | None = None,
+    target_lengths: ArrayLike | None = None,
+) -> tuple[Array, Array]:
+    """The heaviest of the paths that `lattice_loss` sums, from the same arguments.
+
+    Where equally good paths lead into a node, the arc with no label wins, then the longest, and
+    then the first in `steps`.
+
+    Returns:
+        The (N,) log-weights of the best paths, and an array like `scores` that is 1 on their arcs
+        and 0 elsewhere. A sample with no path gets `-inf` and only zeros.
+    """
+    loss, taken = _solve(scores, steps, input_lengths, target_lengths, best_path=True)
+    return 0 - loss, taken
+
+
+def _solve(
+    scores: ArrayLike,
+    steps: Steps,
+    input_lengths: ArrayLike | None,
+    target_lengths: ArrayLike | None,
+    best_path: bool,
+) -> tuple[Array, Array]:
     refuse_masked("scores", scores)
     arcs = np.asarray(scores)
     flat = flat_steps(steps, arcs.shape[3]) if arcs.ndim == 4 else None  # Before any copy.
     arcs = arrays.as_scores(arcs, "NTUA")
     arcs = arcs.astype(arrays.real_type(arcs), copy=False)
-    samples, _, positions, _ = arcs.shape
-    unread_targets = np.empty((samples, max(positions - 1, 0)), np.int32)
-    labels = Labels(arcs.shape, unread_targets, input_lengths, target_lengths)
-    problem = arrays.describe(_binding.ARCS, arcs, labels, 0, arc_steps=flat)
+    labels = Labels.of_lengths(arcs.shape, input_lengths, target_lengths)
+    problem = arrays.describe(_binding.ARCS, arcs, labels, 0, arc_steps=flat, best_path=best_path)
 
     stages = _binding.GATHER | _binding.LATTICE | _binding.SCATTER
     workspace = arrays.new_workspace(problem.workspace_size(stages))
-    loss, occupancy = np.empty(samples, arcs.dtype), np.empty(arcs.shape, arcs.dtype)
+    loss, occupancy = np.empty(len(arcs), arcs.dtype), np.empty(arcs.shape, arcs.dtype)
     scale = np.full_like(loss, -1)
     problem.compute(
         stages,

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence, Sized
 from itertools import islice
 from typing import Any
 
+from .._binding import RNNT, TDT
+
 Steps = Sequence[tuple[int, int]]
 
 _MOST_DURATIONS, _MOST_ARCS = 32, 64
@@ -23,6 +25,13 @@ def wildcard_options(
 
 def as_durations(durations: Any, error: type[Exception] = ValueError) -> list[int]:
     return _short_list("durations", durations, _MOST_DURATIONS, "whole numbers", error)
+
+
+def transducer_kind(
+    durations: Any, error: type[Exception] = ValueError
+) -> tuple[int, dict[str, Any]]:
+    """The kind of loss, and its options."""
+    return (RNNT, {}) if durations is None else (TDT, {"durations": as_durations(durations, error)})
 
 
 def flat_steps(steps: Steps, arcs: int, error: type[Exception] = ValueError) -> list[int]:

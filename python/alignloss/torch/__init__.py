@@ -3,13 +3,14 @@
 from .. import _frameworks
 
 with _frameworks.required("torch"):
-    from ._align import TokenSpan, forced_align, merge_tokens
+    from ._align import TokenSpan, forced_align, merge_tokens, rnnt_align
     from ._ctc import CTCLoss, ctc_backend, ctc_loss
     from ._fused.fuse import fuse, fuse_status, unfuse
     from ._fused.joint import joint_rnnt_loss
     from ._fused.linear_ctc import linear_ctc_loss
     from ._fused.linear_rnnt import linear_rnnt_loss
-    from ._lattice import lattice_loss
+    from ._lattice import lattice_align, lattice_loss
+    from ._monotonic import maximum_path
     from ._patch.install import install, uninstall
     from ._rnnt import RNNTLoss, rnnt_loss
     from ._tdt import TDTLoss, tdt_loss
@@ -26,10 +27,13 @@ __all__ = [
     "fuse_status",
     "install",
     "joint_rnnt_loss",
+    "lattice_align",
     "lattice_loss",
     "linear_ctc_loss",
     "linear_rnnt_loss",
+    "maximum_path",
     "merge_tokens",
+    "rnnt_align",
     "rnnt_loss",
     "tdt_loss",
     "unfuse",

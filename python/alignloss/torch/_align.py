@@ -1,22 +1,29 @@
-"""`torchaudio.functional.forced_align` and `merge_tokens`."""
+"""Where a target lies: `torchaudio.functional`'s aligner for CTC, and one for transducers."""
 
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._numpy.align import align
-from .._numpy.arrays import as_scores
-from .._numpy.labels import Labels
-from .._numpy.options import wildcard_options
+from .._align import TransducerAlignment
+from .._binding import CTC
+from .._numpy.labels import check_target_shape
+from .._numpy.options import transducer_kind, wildcard_options
+from ._autograd.internals import never_compiled
 from ._autograd.torchscript import traceable
 from ._core import arguments
 from ._core.arguments import Lengths
 from ._core.errors import ArgumentError, translated
 from ._core.integers import as_array
+from ._core.problem import Problem
+from ._core.unevaluated import Unevaluated
+
+# A GPU keeps every decision of the search. Past this, the CPU's checkpoints take over.
+_MOST_GPU_BYTES = 1 << 30
 
 
 @traceable
@@ -33,7 +40,7 @@ def forced_align(
     """Replaces `torchaudio.functional.forced_align`, for any batch size. See `alignloss.ctc_align`.
 
     Returns each frame's class and its log-probability, both (N, T). Padded frames get -1 and 0; a
-    sample with no alignment gets -1 and `-inf`, and a warning. CUDA tensors are aligned on the CPU.
+    sample with no alignment gets -1 and `-inf`, and a warning.
     """
     options = wildcard_options(wildcard, wildcard_log_prob, ArgumentError)
     labels = (targets, input_lengths, target_lengths)
@@ -48,6 +55,7 @@ def forced_align(
     return path, scores
 
 
+@never_compiled
 def best_paths(
     log_probs: Tensor,
     labels: tuple[Tensor, Lengths | None, Lengths | None],
@@ -58,18 +66,68 @@ def best_paths(
     targets = labels[0]
     arguments.check_scores("log_probs", log_probs, (3,), "(N, T, C)")
     arguments.check_labels(labels, log_probs.shape, on_gpu=False)
-    frames, counts = (None if x is None else as_array(arguments.as_lengths(x)) for x in labels[1:])
+    samples, frames, _ = log_probs.shape
     with translated():
-        batch = as_scores(as_array(log_probs), "NTC")
-        integers = Labels(batch.shape, as_array(targets), frames, counts)
-        options.update(from_logits=False, threads=torch.get_num_threads())
-        alignment = align(batch, integers, blank, **options)
-    path_type = torch.int32 if targets.dtype == torch.int32 else torch.int64
+        check_target_shape(tuple(targets.shape), samples, has_lengths=labels[2] is not None)
+    lengths = [
+        [most] * samples if given is None else arguments.as_plain_lengths(given)
+        for given, most in zip(labels[1:], (frames, targets.shape[-1]))
+    ]
+    options.update(blank=blank, from_logits=False)
+    by_frame = _plain(log_probs, "forced_align").transpose(0, 1)
+
+    def on_host(scores: Tensor) -> Problem:
+        frame_counts, counts = (x if isinstance(x, list) else x.cpu() for x in lengths)
+        return Problem(CTC, scores, (targets.cpu(), frame_counts, counts), **options)
+
+    is_on_gpu = by_frame.is_cuda and samples * frames <= _MOST_GPU_BYTES // 16
+    if is_on_gpu:
+        problem = Problem(CTC, by_frame, (targets, lengths[0], lengths[1]), **options)
+    if not is_on_gpu or problem.align_workspace_size() > _MOST_GPU_BYTES:
+        problem = on_host(by_frame.cpu())
+    path, scores, totals = problem.frame_paths(frames)
+    totals = totals.cpu()
+    if by_frame.is_cuda and totals.isnan().any():  # It may be a bad label's, which has an error.
+        on_host(by_frame).validate()
     return (
-        torch.from_numpy(alignment.path).to(log_probs.device, path_type),
-        torch.from_numpy(alignment.frame_log_probs).to(log_probs.device, log_probs.dtype),
-        np.flatnonzero(alignment.log_prob == -np.inf).tolist(),
+        path.to(log_probs.device, torch.int32 if targets.dtype == torch.int32 else torch.int64),
+        scores.to(log_probs.device, log_probs.dtype),
+        totals.isneginf().nonzero().flatten().tolist(),
     )
+
+
+@never_compiled
+def rnnt_align(
+    logits: Tensor,
+    targets: Tensor,
+    logit_lengths: Lengths,
+    target_lengths: Lengths,
+    *,
+    blank: int = -1,
+    durations: Sequence[int] | None = None,
+) -> TransducerAlignment:
+    """The frames of each label on a transducer's most probable path. See `alignloss.rnnt_align`.
+
+    The arguments are those of `rnnt_loss`, or with `durations` those of `tdt_loss`. The logits of a
+    joiner that has been through `fuse` are never computed whole.
+    """
+    arguments.check_scores("logits", logits, (4,), "(N, T, U + 1, C)")
+    given = (targets, logit_lengths, target_lengths)
+    arguments.check_labels(given, logits.shape, logits.is_cuda)
+    kind, options = transducer_kind(durations, ArgumentError)
+    options["blank"] = blank
+    if isinstance(logits, Unevaluated) and (alignment := logits.fused_alignment(given, options)):
+        return alignment
+    frames, counts = map(arguments.as_plain_lengths, given[1:])
+    scores = _plain(logits, "rnnt_align")
+    problem = Problem(kind, scores, (targets, frames, counts), best_path=True, **options)
+    return problem.label_spans(logits.shape[2])
+
+
+def _plain(scores: Tensor, needed_by: str) -> Tensor:
+    """One whose memory holds its values."""
+    real = scores.evaluate(needed_by) if isinstance(scores, Unevaluated) else scores
+    return real.detach().resolve_neg()
 
 
 @dataclasses.dataclass

@@ -13,6 +13,7 @@ from ._autograd.operators import only, operator
 from ._core import arguments
 from ._core.arguments import Lengths
 from ._core.errors import ArgumentError
+from ._core.integers import without_targets
 from ._core.problem import Problem, real_type
 
 
@@ -23,42 +24,70 @@ def lattice_loss(
     target_lengths: Lengths | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`alignloss.lattice_loss` on the CPU or a GPU. Only the loss is differentiable."""
+    return _solve(scores, steps, (input_lengths, target_lengths), best_path=False)
+
+
+def lattice_align(
+    scores: Tensor,
+    steps: Steps,
+    input_lengths: Lengths | None = None,
+    target_lengths: Lengths | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`alignloss.lattice_align` on the CPU or a GPU. Only the log-weight is differentiable."""
+    loss, taken = _solve(scores, steps, (input_lengths, target_lengths), best_path=True)
+    return 0 - loss, taken
+
+
+def _solve(
+    scores: Tensor,
+    steps: Steps,
+    given_lengths: tuple[Lengths | None, Lengths | None],
+    best_path: bool,
+) -> tuple[Tensor, Tensor]:
     arguments.check_scores("scores", scores, (4,), "(N, T, U + 1, A)")
     samples, frames, positions, arcs = scores.shape
     flat = flat_steps(steps, arcs, ArgumentError)
-    no_targets = scores.new_empty(0)
-    arguments.check_labels(
-        (no_targets, input_lengths, target_lengths), scores.shape, scores.is_cuda
-    )
+    arguments.check_labels((scores.new_empty(0), *given_lengths), scores.shape, scores.is_cuda)
     lengths = (
         torch.full((samples,), most, device=scores.device)
         if given is None
         else arguments.as_lengths(given)
-        for given, most in ((input_lengths, frames), (target_lengths, positions - 1))
+        for given, most in zip(given_lengths, (frames, positions - 1))
     )
     shape = [samples, frames, positions]
-    return arc_loss(scores.to(real_type(scores)), None, shape, flat, *lengths)
+    return arc_loss(scores.to(real_type(scores)), None, shape, flat, *lengths, best_path=best_path)
 
 
 def arc_loss(
-    scores: Tensor, row_nodes: Tensor | None, shape: list[int], steps: list[int], *lengths: Tensor
+    scores: Tensor,
+    row_nodes: Tensor | None,
+    shape: list[int],
+    steps: list[int],
+    *lengths: Tensor,
+    best_path: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """With `row_nodes`, scores and occupancy are (rows, A), with as many rows for each sample."""
-    loss, occupancy = _operator(scores, row_nodes, shape, steps, *lengths)
+    loss, occupancy = _operator(scores, row_nodes, shape, steps, *lengths, best_path)
     return loss, occupancy.detach()
 
 
 def _compute(
-    scores: Tensor, row_nodes: Tensor | None, shape: list[int], steps: list[int], *lengths: Tensor
+    scores: Tensor,
+    row_nodes: Tensor | None,
+    shape: list[int],
+    steps: list[int],
+    input_lengths: Tensor,
+    target_lengths: Tensor,
+    best_path: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    unread_targets = lengths[1].new_empty((shape[0], max(shape[2] - 1, 0)), dtype=torch.int32)
     problem = Problem(
         ARCS,
         scores,
-        (unread_targets, lengths[0], lengths[1]),
+        without_targets(shape, input_lengths, target_lengths),
         shape=None if row_nodes is None else [*shape, scores.shape[-1]],
         row_nodes=row_nodes,
         arc_steps=steps,
+        best_path=best_path,
     )
     loss, occupancy = problem.new_loss(), scores.new_empty(scores.shape)
     minus_one = torch.full_like(loss, -1)
@@ -86,7 +115,7 @@ def _differentiate(ctx: Any, upstream: Tensor | None, of_occupancy: Tensor | Non
 
 _operator = operator(
     "lattice_loss(Tensor scores, Tensor? row_nodes, SymInt[] shape, int[] steps, "
-    "Tensor input_lengths, Tensor target_lengths) -> (Tensor, Tensor)",
+    "Tensor input_lengths, Tensor target_lengths, bool best_path=False) -> (Tensor, Tensor)",
     _compute,
     lambda scores, _, shape, *rest: (scores.new_empty(shape[0]), scores.new_empty(scores.shape)),
     _remember,

@@ -42,40 +42,24 @@ struct Visit {
   double occupancy;
 };
 
-template <typename Table, typename Real = typename Table::Real>
-struct GeneralSample {
-  __device__ Visit& visit(int frame, int position) const {
-    return visits[frame * table.width + position];
-  }
-
+// A block's view of its sample's nodes, with `lanes` threads for each.
+template <typename Table>
+struct Diagonals {
   __device__ Node node(int frame, int position) const {
     return table.node({int(blockIdx.x), frame, position}, sample);
   }
 
-  __device__ Factor<double> factor(const Node& node, int slot) const {
-    const int64_t cell = node.index * table.slots + slot;
-    if constexpr (kIsFloat<Real>) {
-      const Factor<float> gathered = table.cells[cell].factor;
-      if (gathered.offset == gathered.offset) return gathered.widened();
-    }
+  __device__ auto normaliser(const Node& node, int slot) const {
     int part = 0;
     while (slot >= table.part(problem, node, part).end_slot) ++part;
-    return table.template factor<double>(problem, node, slot, table.scores[cell],
-                                         table.normalisers[node.index * Table::kParts + part]);
-  }
-
-  // alpha(source) * p(arc)
-  __device__ Wide<double> term(int frame, int position, const Arc& arc) const {
-    const Node source = node(frame, position);
-    const Wide<double> first = visit(frame, position).alpha.normalised() * factor(source, arc.slot);
-    return arc.second_slot == kVacant ? first : first * factor(source, arc.second_slot);
+    return table.normalisers[node.index * Table::kParts + part];
   }
 
   // The whole block calls the rest.
 
-  __device__ bool has_nan() const {
-    bool found = false;
-    for (int i = threadIdx.x; i < sample.frames * (sample.labels + 1); i += blockDim.x) {
+  __device__ bool is_faulty() const {
+    bool found = sample.plan == Plan::kBadIntegers;
+    for (int i = threadIdx.x; !found && i < sample.frames * (sample.labels + 1); i += blockDim.x) {
       const int64_t index = node(i / (sample.labels + 1), i % (sample.labels + 1)).index;
       for (int p = 0; p < Table::kParts; ++p) {
         found |= isnan(table.normalisers[index * Table::kParts + p].excess);
@@ -94,6 +78,51 @@ struct GeneralSample {
     }
     __syncthreads();
   }
+
+  const Problem& problem;
+  const Table& table;
+  Sample sample;
+  int lanes;
+};
+
+template <typename T>
+T* take_for_nodes(const Problem& problem, Arena& arena) {
+  return arena.take<T>(problem.samples * (problem.frames + 1) *
+                       (problem.longest_alignable_target() + 1));
+}
+
+inline int diagonal_threads(const Problem& problem, int lanes) {
+  const int64_t nodes = std::min(problem.longest_alignable_target(), problem.frames) + 1;
+  return std::min<int64_t>(divide_up(nodes * lanes, kWarp) * kWarp, kMostLatticeThreads);
+}
+
+template <typename Table, typename Real = typename Table::Real>
+struct GeneralSample : Diagonals<Table> {
+  using Diagonals<Table>::node, Diagonals<Table>::on_diagonal;
+  using Diagonals<Table>::table, Diagonals<Table>::sample, Diagonals<Table>::lanes;
+
+  __device__ Visit& visit(int frame, int position) const {
+    return visits[frame * table.width + position];
+  }
+
+  __device__ Factor<double> factor(const Node& node, int slot) const {
+    const int64_t cell = node.index * table.slots + slot;
+    if constexpr (kIsFloat<Real>) {
+      const Factor<float> gathered = table.cells[cell].factor;
+      if (gathered.offset == gathered.offset) return gathered.widened();
+    }
+    return table.template factor<double>(this->problem, node, slot, table.scores[cell],
+                                         this->normaliser(node, slot));
+  }
+
+  // alpha(source) * p(arc)
+  __device__ Wide<double> term(int frame, int position, const Arc& arc) const {
+    const Node source = node(frame, position);
+    const Wide<double> first = visit(frame, position).alpha.normalised() * factor(source, arc.slot);
+    return arc.second_slot == kVacant ? first : first * factor(source, arc.second_slot);
+  }
+
+  // The whole block calls the rest.
 
   __device__ void run_forward() const {
     for (int diagonal = 0; diagonal <= sample.frames + sample.labels; ++diagonal) {
@@ -140,12 +169,9 @@ struct GeneralSample {
     }
   }
 
-  const Problem& problem;
-  const Table& table;
-  Sample sample;
   Visit* visits;
   const Arc* arcs;
-  int arc_count, lanes, rank;
+  int arc_count, rank;
 };
 
 // One block a sample.
@@ -158,13 +184,13 @@ __global__ void __launch_bounds__(kMostLatticeThreads, 1)
   const int n = blockIdx.x;
   const Sample sample = table.samples[n];
   visits += int64_t{n} * (table.frames + 1) * table.width;
-  const GeneralSample<Table> lattice{problem, table,       sample, visits,
-                                     arcs,    given.count, lanes,  int(threadIdx.x % lanes)};
+  const GeneralSample<Table> lattice{
+      {problem, table, sample, lanes}, visits, arcs, given.count, int(threadIdx.x % lanes)};
   __syncthreads();
   const auto report = [&](double loss) {
     if (threadIdx.x == 0) table.samples[n].outcome = report_loss(problem, loss, losses + n);
   };
-  if (sample.plan == Plan::kBadIntegers || lattice.has_nan()) return report(kNotANumber<double>);
+  if (lattice.is_faulty()) return report(kNotANumber<double>);
   lattice.run_forward();
   const Wide<double> total = lattice.visit(sample.frames, sample.labels).alpha;
   report(0 - total.logarithm());
@@ -177,11 +203,8 @@ class GeneralLattice {
  public:
   using Table = TableType;
 
-  GeneralLattice(const Problem& problem, Pass pass, Arena& workspace)
-      : problem_(problem), width_(problem.longest_alignable_target() + 1) {
-    if (pass.stages & ALIGNLOSS_LATTICE) {
-      visits_ = workspace.take<Visit>(problem.samples * (problem.frames + 1) * width_);
-    }
+  GeneralLattice(const Problem& problem, Pass pass, Arena& workspace) : problem_(problem) {
+    if (pass.stages & ALIGNLOSS_LATTICE) visits_ = take_for_nodes<Visit>(problem, workspace);
   }
 
   void follow_gather(const Table&) const {}
@@ -190,15 +213,12 @@ class GeneralLattice {
     const Arcs arcs = Table::arcs(problem_);
     int lanes = 1;  // Each takes up to two arcs.
     while (2 * lanes < arcs.count) lanes *= 2;
-    const int64_t threads = divide_up(std::min(width_, problem_.frames + 1) * lanes, kWarp) * kWarp;
-    launch(general_lattice<Table>, problem_.samples,
-           std::min<int64_t>(threads, kMostLatticeThreads), problem_.stream, problem_, table, arcs,
-           lanes, visits_, for_gradient, losses);
+    launch(general_lattice<Table>, problem_.samples, diagonal_threads(problem_, lanes),
+           problem_.stream, problem_, table, arcs, lanes, visits_, for_gradient, losses);
   }
 
  private:
   const Problem& problem_;
-  int64_t width_;
   Visit* visits_ = nullptr;
 };
 

@@ -47,9 +47,11 @@ __global__ void __launch_bounds__(kRowThreads, (kRowBlocks<Score, Table::kParts>
 #pragma unroll
   for (int p = 0; p < Table::kParts; ++p) {
     const Part part = is_read ? table.part(problem, node, p) : Part{};
-    const Normaliser<Real> normaliser =
+    Normaliser<Real> normaliser =
         problem.from_log_probs ? find_best_slot<Real>(group, part, score_of)
                                : find_normaliser(group, scores + part.first_class, part.classes);
+    // A transducer's lattice may get such rows among logits, and must be able to read both alike.
+    if (problem.from_log_probs && problem.is_transducer) normaliser.shift = 0;
     if (is_read && group.rank == 0) table.normalisers[node.index * Table::kParts + p] = normaliser;
     for (int slot = part.first_slot + group.rank; slot < part.end_slot; slot += group.size) {
       const Real score = table.scores[node.index * table.slots + slot] = score_of(slot);

@@ -22,7 +22,7 @@ struct ArcLattice {
     p.from_log_probs = true;
   }
 
-  static constexpr Spec kSpec{"the bare lattice", true, {"arc_steps"}, resolve};
+  static constexpr Spec kSpec{"the bare lattice", true, {"arc_steps", "best_path"}, resolve};
 };
 
 }  // namespace alignloss

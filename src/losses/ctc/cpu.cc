@@ -9,7 +9,6 @@ template <>
 struct OnCpu<Ctc> final : CpuBackend<CtcLattice<float>, CtcLattice<double>> {
   size_t align(const Problem& problem, const alignloss_alignment* out) const override {
     if (problem.kind != ALIGNLOSS_CTC) return Backend::align(problem, out);
-    require(!problem.row_nodes, "forced alignment takes no row_nodes");
     const Interrupt interrupt(problem);
     return problem.dtype == ALIGNLOSS_FLOAT64 ? align_batch<double>(problem, out)
                                               : align_batch<float>(problem, out);

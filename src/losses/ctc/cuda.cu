@@ -3,6 +3,7 @@
 
 #include "cuda/cudnn/rules.h"
 #include "cuda/pipeline.cuh"
+#include "losses/ctc/cuda_align.cuh"
 #include "losses/ctc/cuda_backward.cuh"
 #include "losses/ctc/cuda_cudnn.cuh"
 #include "losses/ctc/spec.h"
@@ -51,11 +52,35 @@ class CtcLattice {
   std::optional<CudnnLattice> cudnn_;
 };
 
+struct CtcBackend final : Pipeline<CtcLattice> {
+  using Pipeline::Pipeline;
+
+  size_t align(const Problem& given, const alignloss_alignment* out) const override {
+    if (given.kind != ALIGNLOSS_CTC) return Backend::align(given, out);
+    Problem problem = given;
+    problem.backend = ALIGNLOSS_NATIVE;
+    Arena arena(out ? out->workspace : nullptr);
+    alignloss_buffers buffers{};
+    buffers.saved = arena.take<char>(saved_size(problem));
+    buffers.workspace = arena.take<char>(workspace_size(problem, {ALIGNLOSS_GATHER, true}));
+    const FramePathScratch scratch(problem, arena);
+    if (!out) return arena.bytes_needed();
+    compute(problem, ALIGNLOSS_GATHER, buffers);
+    with_score_type(problem.dtype, [&](auto score) {
+      using Real = RealOf<decltype(score)>;
+      Arena saved(buffers.saved);
+      launch(ctc_best_path<Real>, problem.samples, lattice_threads(problem), problem.stream,
+             problem, CtcTable<Real>(problem, saved), scratch, *out);
+    });
+    return arena.bytes_needed();
+  }
+};
+
 }  // namespace
 
 template <>
 const Backend& backend_of(Ctc) {
-  static const Pipeline<CtcLattice> backend({ALIGNLOSS_CTC, Ctc::kSpec, 295.668660, 9.151527});
+  static const CtcBackend backend({ALIGNLOSS_CTC, Ctc::kSpec, 295.668660, 9.151527});
   return backend;
 }
 

@@ -1,7 +1,7 @@
 // RNN-T's rows: a slot for the blank, and one for the next label.
 #pragma once
 
-#include "cuda/rows/table.cuh"
+#include "cuda/lattice/general.cuh"
 
 namespace alignloss::cuda {
 
@@ -11,6 +11,10 @@ template <typename Real>
 struct RnntTable : Table<Real> {
   RnntTable(const Problem& problem, Arena& arena, int parts = 1, int slots = kTokenSlots)
       : Table<Real>(problem, arena, parts, slots) {}
+
+  static Arcs arcs(const Problem&) {
+    return {2, {{1, 0, kBlankSlot, kVacant, true}, {0, 1, kLabelSlot, kVacant, true}}};
+  }
 
   __device__ int class_of(const Problem& problem, const Node& node, int slot) const {
     if (slot == kBlankSlot) return problem.blank;
@@ -24,8 +28,7 @@ struct RnntTable : Table<Real> {
     if (slot == kLabelSlot) {
       bonus += problem.delay_penalty * ((node.of.frames - 1) * 0.5 - node.frame);
     }
-    return Factor<Number>::from_log(score, problem.from_log_probs ? 0 : normaliser.shift, bonus,
-                                    node.of.frames + node.of.labels)
+    return Factor<Number>::from_log(score, normaliser.shift, bonus, node.of.frames + node.of.labels)
         .times(1 / (1.0 + normaliser.excess));
   }
 

@@ -34,7 +34,10 @@ struct Tdt {
   }
 
   static constexpr Spec kSpec{
-      "TDT", true, {"durations", "sigma", "fastemit_lambda", "delay_penalty"}, resolve};
+      "TDT",
+      true,
+      {"durations", "sigma", "fastemit_lambda", "delay_penalty", "best_path"},
+      resolve};
 };
 
 }  // namespace alignloss

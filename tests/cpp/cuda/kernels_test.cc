@@ -47,8 +47,9 @@ class Guarded {
 };
 
 void compute(const alignloss_problem& problem, bool in_two_calls, void* loss, void* gradient) {
-  alignloss_buffers buffers{
-      loss, gradient, problem.score_strides, nullptr, nullptr, 0, nullptr, 0, nullptr, 0, nullptr};
+  alignloss_buffers buffers{};
+  buffers.loss = loss;
+  buffers.gradient = gradient, buffers.gradient_strides = problem.score_strides;
   expect(!alignloss_saved_size(&problem, &buffers.saved_bytes), "saved has a size");
   expect(!alignloss_workspace_size(&problem, &buffers.workspace_bytes), "the workspace has a size");
   Guarded<char> saved(buffers.saved_bytes);

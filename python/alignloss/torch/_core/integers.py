@@ -47,6 +47,11 @@ def describe(
     return checked.describe(), checked
 
 
+def without_targets(shape: Sequence[int], frames: Tensor, counts: Tensor) -> Labels:
+    """For a lattice whose targets are never read."""
+    return counts.new_empty((shape[0], max(shape[2] - 1, 0)), dtype=torch.int32), frames, counts
+
+
 def _are_integers(values: list[int], count: int) -> bool:
     """Lists come from one tensor or from checked Python integers, so the first shows their type."""
     is_integer = len(values) == count > 0 and type(values[0]) is int

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import _binding
+from ..._align import TransducerAlignment
 from . import integers
 from .errors import ArgumentError
 from .integers import Labels
@@ -118,10 +119,10 @@ class Problem:
         saved: Tensor | None = None,
         gradient: Tensor | None = None,
         scale: Tensor | None = None,
-        occupancy: Tensor | None = None,
+        **outputs: Tensor,
     ) -> None:
         scores = self._rows[0]
-        buffers: dict[str, Any] = {}
+        buffers: dict[str, Any] = {name: x.data_ptr() for name, x in outputs.items()}
         if loss is not None:
             buffers["loss"] = loss.data_ptr()
         if saved is not None:
@@ -133,8 +134,6 @@ class Problem:
         if scale is not None:
             scale = (scale if scale.dtype is self._real else scale.to(self._real)).contiguous()
             buffers["scale"] = scale.data_ptr()
-        if occupancy is not None:
-            buffers["occupancy"] = occupancy.data_ptr()
         if not scores.is_cuda:
             return self._core.compute(stages, **buffers)
         with torch.cuda.device_of(scores):
@@ -144,6 +143,38 @@ class Problem:
             self._core.compute(
                 stages, workspace=workspace.data_ptr(), workspace_bytes=size, **buffers
             )
+
+    def align_workspace_size(self) -> int:
+        return self._core.align_workspace_size()
+
+    def frame_paths(self, frames: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Each frame's class and its score on the best path, and each sample's sum of those."""
+        totals = self.new_loss()
+        scores = totals.new_empty((self.samples, frames))
+        outputs = (torch.empty_like(scores, dtype=torch.int64), scores, totals)
+        size = self.align_workspace_size()
+        workspace = totals.new_empty(size, dtype=torch.uint8)
+        with torch.cuda.device_of(totals):
+            self._core.align(*(x.data_ptr() for x in (*outputs, workspace)), workspace_bytes=size)
+        return outputs
+
+    def label_spans(
+        self, positions: int, saved: Tensor | None = None, **outputs: Tensor
+    ) -> TransducerAlignment:
+        """For a transducer with `best_path`. With `saved`, the gather has already run."""
+        loss = self.new_loss()
+        log_probs = loss.new_empty((self.samples, positions - 1))
+        frames = loss.new_empty((2, *log_probs.shape), dtype=torch.int64)
+        stages = _binding.LATTICE | (_binding.GATHER if saved is None else 0)
+        self.compute(
+            stages,
+            loss=loss,
+            saved=saved,
+            label_frames=frames,
+            label_log_probs=log_probs,
+            **outputs,
+        )
+        return TransducerAlignment(frames[0], frames[1], log_probs, 0 - loss)
 
 
 def _locate(

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._align import TransducerAlignment
 from .arguments import GivenLabels
 
 PlainLoss = Callable[[Tensor, GivenLabels, str, dict[str, Any]], Tensor]
@@ -24,6 +25,12 @@ class Unevaluated(Tensor):
         plain: PlainLoss,
     ) -> Tensor | None:
         """The loss, if it can be had without the logits. `plain` computes it from them."""
+
+    @abc.abstractmethod
+    def fused_alignment(
+        self, labels: GivenLabels, options: dict[str, Any]
+    ) -> TransducerAlignment | None:
+        """A transducer's best path, if it can be had without the logits."""
 
     @abc.abstractmethod
     def evaluate(self, needed_by: str) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._align import TransducerAlignment
 from ..._binding import CLEAR, GATHER, LATTICE, RNNT, SCATTER, TDT
 from ..._warnings import warn_of_blank_label
 from .._core.problem import Problem
@@ -88,21 +89,25 @@ class Joiner:
 
     def forward(self) -> tuple[Tensor, Tensor, Tensor]:
         """The loss, what the scatter needs, and the mask of the nodes that have a gradient."""
-        saved = self._problem.new_saved().zero_()  # An operator's outputs repeat, gaps included.
-        t, u = (torch.arange(size, device=saved.device) for size in self.hidden.shape[1:])
-        is_unknown = (t < self.labels[1][:, None])[..., None] & (u <= self.labels[2][:, None, None])
-        if self.probes is None:
-            self._problem.compute(CLEAR, saved=saved)
-            self._gather(saved, is_unknown)
-        else:
-            self._gather_bounds(saved, self.hidden.bounding_arcs(self.probes, is_unknown))
-            for margin_bits in _GPU_ROUNDS if saved.is_cuda else _CPU_ROUNDS:
-                solved = saved.clone()
-                loss, is_chosen, is_used = self._solve(solved, margin_bits, is_unknown)
-                if not self._gather(saved, is_chosen):
-                    return loss, solved, is_used
+        saved, is_unknown = self._start()
+        if solution := self._settle(saved, is_unknown):
+            return solution
         loss, _, is_used = self._solve(saved, 0, is_unknown)
         return loss, saved, is_used
+
+    def align(self) -> TransducerAlignment:
+        """Bounds can only overrate a path, so a best path that meets none is the true one."""
+        saved, is_unknown = self._start()
+        self._settle(saved, is_unknown)
+        options = self.options | {"best_path": True}
+        problem = new_problem(self.layer, self.hidden.shape, self.labels, options)
+        is_visited = problem.new_loss().new_empty(self.hidden.shape)
+        alignment = problem.label_spans(self.hidden.shape[2], saved.clone(), occupancy=is_visited)
+        # Where very many paths share the weight, the best one may run far from all of them.
+        is_doubtful = (is_unknown & (is_visited != 0)).flatten(1).any(1)
+        if self._gather(saved, is_unknown & is_doubtful[:, None, None]):
+            return problem.label_spans(self.hidden.shape[2], saved)
+        return alignment
 
     def backward(
         self, saved: Tensor, is_used: Tensor, scale: Tensor | None, totals: Totals
@@ -122,6 +127,30 @@ class Joiner:
             if any(x is not None for x in to_sides):
                 units.addmm_(logits, self.layer.weight, beta=0)
                 self.hidden.backpropagate(nodes, rows, to_sides)
+
+    def _start(self) -> tuple[Tensor, Tensor]:
+        """`saved`, and the mask of the nodes for which it holds only bounds."""
+        saved = self._problem.new_saved().zero_()  # An operator's outputs repeat, gaps included.
+        t, u = (torch.arange(size, device=saved.device) for size in self.hidden.shape[1:])
+        is_unpadded = (t < self.labels[1][:, None])[..., None] & (
+            u <= self.labels[2][:, None, None]
+        )
+        if self.probes is None:
+            self._problem.compute(CLEAR, saved=saved)
+            self._gather(saved, is_unpadded)
+            return saved, is_unpadded.zero_()
+        self._gather_bounds(saved, self.hidden.bounding_arcs(self.probes, is_unpadded))
+        return saved, is_unpadded
+
+    def _settle(self, saved: Tensor, is_unknown: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Computes the nodes that paths use. If its last round needed none, returns that result."""
+        rounds = _GPU_ROUNDS if saved.is_cuda else _CPU_ROUNDS
+        for margin_bits in rounds if self.probes else ():
+            solved = saved.clone()
+            loss, is_chosen, is_used = self._solve(solved, margin_bits, is_unknown)
+            if not self._gather(saved, is_chosen):
+                return loss, solved, is_used
+        return None
 
     def _gather_bounds(self, saved: Tensor, arcs: Tensor) -> None:
         labels = (torch.ones_like(self.labels[0]), *self.labels[1:])

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import _joiner
+from ..._align import TransducerAlignment
 from . import output_layer
 from .dropout import dropout_gain
 from .hidden import HiddenLayer, padded_width
@@ -68,6 +69,11 @@ class Batch:
         with torch.cuda.device_of(self._layer.weight):
             labels = self._checked_labels()
             return self._joiner(labels, self._probes(labels, always_bounds)).forward()
+
+    def align(self) -> TransducerAlignment:
+        with torch.cuda.device_of(self._layer.weight):
+            labels = self._checked_labels()
+            return self._joiner(labels, self._probes(labels)).align()
 
     def backward(
         self, wanted: Sequence[bool], upstream: Tensor, saved: Tensor, is_used: Tensor

@@ -106,7 +106,7 @@ def checked_joiner_loss(reduction: str, *inputs: Any) -> Tensor:
     return reduce(_forward_with_gradients(*inputs, early)[0], reduction)
 
 
-def _checked_batch(*inputs: Any) -> Batch:
+def checked_batch(*inputs: Any) -> Batch:
     if inputs[0].is_cuda:
         check_joiner_kernels(inputs[0].device, inputs[8])
     return Batch(*inputs)
@@ -139,7 +139,7 @@ _forward = first_order(
     differentiable=_DIFFERENTIABLE,
     others=(*_REQUIRED, "float negative_slope=0.01", "bool allow_blank_labels=False"),
     kept=("saved", "used"),
-    forward=lambda *inputs: _checked_batch(*inputs).forward(),
+    forward=lambda *inputs: checked_batch(*inputs).forward(),
     fake_forward=_fake_forward,
     backward=_backward,
 )
@@ -168,7 +168,7 @@ _forward_with_gradients = first_order(
     differentiable=_DIFFERENTIABLE,
     others=(*_REQUIRED, "float negative_slope", "bool allow_blank_labels", "bool[] early"),
     kept=("encoder_total", "predictor_total", "layer_total"),
-    forward=lambda *inputs: _as_outputs(*_checked_batch(*inputs[:-1]).both_passes(inputs[-1])),
+    forward=lambda *inputs: _as_outputs(*checked_batch(*inputs[:-1]).both_passes(inputs[-1])),
     fake_forward=_fake_with_gradients,
     backward=_scale_gradients,
 )

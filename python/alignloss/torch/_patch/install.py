@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -18,12 +19,18 @@ Function = Callable[..., Any]
 
 # The compiler's cache on disk knows `F.ctc_loss` by name, and must not mix up the two.
 _CACHE_TAG = "+alignloss"
+_OPTIONAL = {
+    "torchaudio.functional": ("rnnt_loss", "forced_align"),
+    # Its `maximum_path` calls one of these, under whatever name it has been imported.
+    "monotonic_alignment_search": ("maximum_path_cython", "maximum_path_numpy"),
+}
 _originals: dict[str, Function] = {}
 _users: set[object] = set()  # Those who have asked for it: toolkits, and None for `install`.
 
 
 def install() -> None:
-    """Makes PyTorch's CTC loss, and torchaudio's RNN-T loss and aligner, run alignloss."""
+    """Makes PyTorch's CTC loss, torchaudio's RNN-T loss and aligner, and the package
+    `monotonic_alignment_search` run alignloss."""
     install_for(None)
 
 
@@ -32,11 +39,11 @@ def install_for(user: object) -> None:
     if _originals:
         return
     found = {"ctc_loss": torch.ctc_loss}
-    try:
-        audio = importlib.import_module("torchaudio.functional")
-        found |= {x: getattr(audio, x) for x in ("rnnt_loss", "forced_align") if hasattr(audio, x)}
-    except (ImportError, OSError):  # It is missing, or was built for another PyTorch.
-        pass
+    for package, names in _OPTIONAL.items():
+        # It may be missing, or built for another PyTorch.
+        with contextlib.suppress(ImportError, OSError):
+            module = importlib.import_module(package)
+            found |= {name: getattr(module, name) for name in names if hasattr(module, name)}
     for name, original in found.items():
         _rebind(name, original, _replacement(name, original))
     _originals.update(found)

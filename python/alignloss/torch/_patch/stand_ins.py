@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _align, _ctc, _rnnt
+from .. import _align, _ctc, _monotonic, _rnnt
 from .._autograd.internals import is_jit_tracing
 from .._core import arguments
 from .._core.devices import is_served
@@ -147,13 +147,22 @@ def forced_align(
     return path, scores
 
 
+def maximum_path_cython(_: AskOriginal, value: Tensor, mask: Tensor) -> Tensor:
+    """The original sums in float32 whatever it is given, and returns their product's type."""
+    path = _monotonic.maximum_path(value.float(), mask.expand_as(value))
+    return path.to(torch.result_type(value, mask))
+
+
+maximum_path_numpy = maximum_path_cython
+
+
 def _parameters(stand_in: Function) -> tuple[list[str], set[str]]:
     """All their names, and the required ones."""
     _, *parameters = inspect.signature(stand_in).parameters.values()
     return [x.name for x in parameters], {x.name for x in parameters if x.default is x.empty}
 
 
-_PARAMETERS = {stand_in: _parameters(stand_in) for stand_in in (ctc_loss, rnnt_loss, forced_align)}
+_PARAMETERS = {x: _parameters(x) for x in (ctc_loss, rnnt_loss, forced_align, maximum_path_cython)}
 
 
 def _are_ctc_lengths(first: Any, second: Any) -> bool:

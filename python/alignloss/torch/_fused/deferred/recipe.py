@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...._align import TransducerAlignment
 from ...._binding import CTC
 from ..._core import arguments
 from ..._core.arguments import GivenLabels
 from ..linear_ctc import checked_layer_loss
-from ..linear_rnnt import checked_joiner_loss
+from ..linear_rnnt import checked_batch, checked_joiner_loss
 
 
 class Layer(NamedTuple):
@@ -69,7 +70,19 @@ class Recipe(NamedTuple):
             or options.get("backend", "native") != "native"
         ):
             return None
-        return (self._ctc if is_ctc else self._transducer)(self.layer, labels, reduction, options)
+        if is_ctc:
+            return self._ctc(self.layer, labels, reduction, options)
+        inputs = self._joiner_inputs(self.layer, labels, options)
+        return checked_joiner_loss(reduction, *inputs) if inputs else None
+
+    @torch.no_grad()
+    def alignment(self, labels: GivenLabels, options: dict[str, Any]) -> TransducerAlignment | None:
+        """None if this is no joiner."""
+        if self.layer is None or (len(self.sides), self.class_axis) != (2, 3):
+            return None
+        inputs = self._joiner_inputs(self.layer, labels, options)
+        with torch.autocast(self.layer.weight.device.type, enabled=False):
+            return checked_batch(*inputs).align() if inputs else None
 
     def _ctc(
         self, layer: Layer, labels: GivenLabels, reduction: str, options: dict[str, Any]
@@ -85,9 +98,10 @@ class Recipe(NamedTuple):
             options.get("allow_blank_labels", False),
         )
 
-    def _transducer(
-        self, layer: Layer, labels: GivenLabels, reduction: str, options: dict[str, Any]
-    ) -> Tensor | None:
+    def _joiner_inputs(
+        self, layer: Layer, labels: GivenLabels, options: dict[str, Any]
+    ) -> tuple[Any, ...] | None:
+        """The arguments of a `Batch`."""
         encoded, predicted = sorted(self.sides, key=lambda x: (x.shape[2] != 1, x.shape[1] == 1))
         if encoded.shape[2] != 1 or predicted.shape[1] != 1 or len(encoded) != len(predicted):
             return None
@@ -96,8 +110,7 @@ class Recipe(NamedTuple):
         keys = None
         if self.unit_keys is not None and self.node_keys is not None:
             keys = torch.cat([self.unit_keys, self.node_keys.flatten()])
-        return checked_joiner_loss(
-            reduction,
+        return (
             encoded[:, :, 0],
             predicted[:, 0],
             *layer.parameters(),
@@ -109,8 +122,8 @@ class Recipe(NamedTuple):
             options["blank"],
             options.get("durations"),
             options.get("sigma", 0.0),
-            options["fastemit_lambda"],
-            options["delay_penalty"],
+            options.get("fastemit_lambda", 0.0),
+            options.get("delay_penalty", 0.0),
             self.negative_slope,
             options.get("allow_blank_labels", False),
         )

@@ -20,7 +20,7 @@ class FuseStatus:
     """What has become of a fused module's logits so far.
 
     Attributes:
-        fused: How many losses were computed without them.
+        fused: How many losses and alignments were computed without them.
         computed: How many times they were computed after all.
         needed_by: The latest operation that needed them.
     """

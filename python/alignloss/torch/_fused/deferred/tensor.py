@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ...._align import TransducerAlignment
 from ..._autograd import internals
 from ..._core.arguments import GivenLabels, as_own_tensors
 from ..._core.problem import real_type
@@ -93,6 +94,13 @@ class Deferred(Unevaluated):
             for hook in step.family.idle_hooks:
                 loss.register_hook(hook)
         return cast(Tensor, loss)
+
+    def fused_alignment(
+        self, labels: GivenLabels, options: dict[str, Any]
+    ) -> TransducerAlignment | None:
+        alignment = self.recipe.alignment(labels, options) if self.can_stay_deferred() else None
+        self.step.family.status.fused += alignment is not None
+        return alignment
 
     @internals.never_compiled
     def evaluate(self, needed_by: str) -> Tensor:
