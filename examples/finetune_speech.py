@@ -16,15 +16,16 @@ import transformers
 
 import alignloss.torch
 import alignloss.transformers
-import spoken
-import wav2vec2
+from alignloss._speech.audio import read_audio
+from alignloss._speech.transcript import read_text
 
 PARAKEET = "nvidia/parakeet-tdt-0.6b-v3"
+SAMPLE_RATE = 16_000
 
 
 def finetune(audio_path: Path, transcript_path: Path, steps: int, name: str = PARAKEET) -> None:
-    audio = wav2vec2.read_samples(audio_path)
-    if not (text := " ".join(spoken.read_text(transcript_path).split())):
+    audio = read_audio(audio_path, SAMPLE_RATE)
+    if not (text := " ".join(read_text(transcript_path).split())):
         raise ValueError("the transcript has no words")
 
     alignloss.transformers.install()  # All that a training script needs.
@@ -39,7 +40,7 @@ def finetune(audio_path: Path, transcript_path: Path, steps: int, name: str = PA
             module.eval()
     processor = transformers.AutoProcessor.from_pretrained(name)
     batch = processor(
-        audio=[audio], text=[text], sampling_rate=wav2vec2.SAMPLE_RATE, return_tensors="pt"
+        audio=[audio], text=[text], sampling_rate=SAMPLE_RATE, return_tensors="pt"
     ).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-6)
 

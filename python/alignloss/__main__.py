@@ -3,14 +3,14 @@
 import argparse
 import sys
 
-from . import __version__, _binding, _check, _libraries, _run, get_num_threads, paths
+from . import __version__, _binding, _check, _libraries, _run, _speech, get_num_threads, paths
 
 _HOOKS = ("mxnet", "jax", "tensorflow", "mindspore")
 
 
-def _main() -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(
-        prog="python -m alignloss", description="With no command, says what this installation has."
+        prog="alignloss", description="With no command, says what this installation has."
     )
     commands = parser.add_subparsers(dest="command")
     commands.add_parser(
@@ -18,6 +18,8 @@ def _main() -> None:
         help="runs known answers through every backend and installed framework, and times them; "
         "the exit status is 1 if an answer is wrong",
     )
+    about = "finds when each word of a transcript is spoken in a recording"
+    _speech.add_arguments(commands.add_parser("align", help=about, description=f"It {about}."))
     run = commands.add_parser(
         "run",
         usage="%(prog)s SCRIPT|-m MODULE [ARGUMENT...]",
@@ -27,12 +29,14 @@ def _main() -> None:
         if sys.argv[2:] in ([], ["-m"]):
             run.error("it needs a script, or -m and a module")
         _run.run(sys.argv[2:])  # The rest is the program's, and is not ours to parse.
-    command = parser.parse_args().command
+    options = parser.parse_args()
     try:
         instruction_set = _binding.instruction_set()
     except RuntimeError as error:
         sys.exit(f"alignloss: {error}")
-    if command == "check":
+    if options.command == "align":
+        sys.exit(_speech.run(options))
+    if options.command == "check":
         sys.exit(0 if _check.run() else 1)
     built = _libraries.built()
     print(f"alignloss {__version__}")
@@ -47,4 +51,4 @@ def _main() -> None:
 
 
 if __name__ == "__main__":
-    _main()
+    main()

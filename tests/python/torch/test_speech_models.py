@@ -1,0 +1,124 @@
+"""`alignloss align` with the other families of models, tiny and untrained, and with Parakeet."""
+
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+import soundfile
+import tokenizers
+import torch
+import transformers
+
+from alignloss._speech import transducer
+from alignloss._speech.model import Piece
+from speech_files import SAMPLES, TEXT, align, times_of
+
+TOKENS = ["<unk>", "<pad>", *"\u2581.-abcdefghijklmnopqrstuvwxyz", "<blank>"]
+BLANK = len(TOKENS) - 1
+ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+ENCODER |= {"intermediate_size": 16}
+TRANSDUCER = {"blank_token_id": BLANK, "pad_token_id": 1, "decoder_hidden_size": 8}
+TRANSDUCER |= {"max_symbols_per_step": 1, "encoder_config": ENCODER}
+FAMILIES = {
+    "ParakeetForCTC": {"pad_token_id": BLANK, "encoder_config": ENCODER},
+    "Wav2Vec2BertForCTC": {"pad_token_id": BLANK, **ENCODER},
+    "ParakeetForRNNT": TRANSDUCER,
+    "ParakeetForTDT": TRANSDUCER,
+    "NemotronAsrStreamingForRNNT": TRANSDUCER,
+    "Nemotron3_5AsrForRNNT": TRANSDUCER,
+}
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save_model(name):
+    torch.manual_seed(0)
+    kind = getattr(transformers, name)
+    model = kind(kind.config_class(vocab_size=len(TOKENS), **FAMILIES[name]))
+    if "CTC" not in name:
+        model.generation_config.decoder_start_token_id = BLANK
+        model.generation_config.suppress_tokens = list(
+            range(BLANK + 1, model.joint.head.out_features)
+        )
+    model.save_pretrained("model")
+    core = tokenizers.Tokenizer(
+        tokenizers.models.BPE({x: i for i, x in enumerate(TOKENS)}, [], unk_token="<unk>")
+    )
+    core.pre_tokenizer, core.decoder = (
+        x.Metaspace() for x in (tokenizers.pre_tokenizers, tokenizers.decoders)
+    )
+    tokenizer = transformers.ParakeetTokenizer(
+        tokenizer_object=core, unk_token="<unk>", pad_token="<pad>"
+    )
+    family = name.split("For")[0]
+    if family == "Wav2Vec2Bert":
+        parts = [transformers.SeamlessM4TFeatureExtractor(), tokenizer]
+    else:
+        extractor = "Parakeet" if family == "Parakeet" else "NemotronAsrStreaming"
+        bins = model.config.encoder_config.num_mel_bins
+        features = getattr(transformers, f"{extractor}FeatureExtractor")(feature_size=bins)
+        parts = [getattr(transformers, f"{family}Processor")(features, tokenizer)]
+    for part in parts:
+        part.save_pretrained("model")
+    return "--model", "model"
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_gives_every_word_a_time_of_its_own(name, monkeypatch):
+    monkeypatch.setattr("alignloss._speech.timing._LEAST_CONFIDENCE", 0)
+    text = "He was no man."
+    words = align(text, "out.json", *save_model(name), "--no-end-wildcards")
+    assert [word["text"] for word in words] == text.split()
+    times = np.array(times_of(words))
+    assert (np.diff(times.ravel()) >= 0).all() and (np.diff(times) > 0).all()
+    assert times.min() >= 0 and times.max() <= 2.99
+
+
+def test_a_transducers_limit_comes_before_its_weights():
+    options = save_model("ParakeetForTDT")
+    os.remove("model/model.safetensors")
+    soundfile.write("long.wav", np.tile(SAMPLES, 101), 16_000)
+    with pytest.raises(ValueError, match="longer than a transducer's limit of 5 minutes"):
+        align(TEXT, "out.json", *options, audio="long.wav")
+    with pytest.raises(ValueError, match="--picture draws a CTC model's path"):
+        align(TEXT, "out.json", *options, "--picture")
+
+
+def test_a_model_of_another_kind_is_named():
+    transformers.Wav2Vec2Config(architectures=["Wav2Vec2ForPreTraining"]).save_pretrained("model")
+    with pytest.raises(ValueError, match="is a Wav2Vec2ForPreTraining, and no CTC or transducer"):
+        align(TEXT, "out.json", "--model", "model")
+
+
+@pytest.mark.parametrize(
+    ("typed", "heard", "stand_ins", "differences"),
+    [
+        ("? a b ?", "x y A, b", {0: "x y", 3: ""}, []),
+        ("a wrong ? ? b", "a right x y b", {2: "x", 3: "y"}, []),
+        ("a 20 b 7", "a twenty b 7", {1: "twenty"}, []),
+        ("a b", "a x y z b", {}, [(1, 1)]),
+        ("a k l m b", "a x b", {}, [(1, 4)]),
+    ],
+)
+def test_a_transducers_wildcards_are_what_it_hears_there(typed, heard, stand_ins, differences):
+    pieces = [
+        Piece(word, None if word == "?" else mock.sentinel.spelling) for word in typed.split()
+    ]
+    assert transducer._compare(pieces, heard.split()) == (stand_ins, differences)
+
+
+@pytest.mark.skipif(
+    "ALIGNLOSS_TEST_HUGE" not in os.environ, reason="downloads 2.4 GB; set ALIGNLOSS_TEST_HUGE"
+)
+def test_parakeet():
+    soundfile.write("twice.wav", np.concatenate([SAMPLES, np.zeros(64_000), SAMPLES]), 16_000)
+    text = f"{TEXT}\nBEN: He was $1.5 an \u6771\u4eac young man."
+    words = align(text, "out.json", "--model", "nvidia/parakeet-tdt-0.6b-v3", audio="twice.wav")
+    assert words[7] == {"text": "BEN:", "start": None, "end": None, "confidence": None}
+    starts = np.array(times_of(words))[:, 0]
+    expected = np.array([0.26, 0.4, 0.6, 1.24, 1.36, 2.14, 2.4])  # The default model's.
+    np.testing.assert_allclose(starts, [*expected, *expected + 6.99], atol=0.35)
