@@ -1,10 +1,10 @@
 # Each target sets up what it needs, under .nox/ and build/. ARGS goes to pytest or the script.
-.PHONY: test quick demo demo-transducer bench bench-steps bench-scale bench-toolkits fuzz wheel \
-        test-arm test-macos test-toolkits test-oldest-torch test-install clean
+.PHONY: test quick demo demo-transducer docs bench bench-docs bench-steps bench-scale bench-toolkits \
+        fuzz wheel test-arm test-macos test-toolkits test-oldest-torch test-install clean
 
 # The longest come first, as they run JOBS at a time.
 CHECKS = tests-torch check-sanitize tests-numpy tests-tensorflow tests-jax tests-mindspore \
-         tests-mxnet tests-paddle check-lint
+         tests-mxnet tests-paddle check-lint check-docs
 JOBS = 2
 
 test:
@@ -26,9 +26,15 @@ demo:
 demo-transducer:
 	ci/nox --sessions build demo_transducer -- $(ARGS)
 
+docs:
+	ci/nox --sessions docs -- $(ARGS)
+
 bench:
-	ci/nox --sessions build bench charts -- $(ARGS)
-	ci/nox --sessions bench_steps
+	ci/nox --sessions build bench -- $(ARGS)
+
+bench-docs:
+	rm -rf build/benchmarks
+	ci/nox --sessions build bench bench_steps bench_scale bench_toolkits report
 
 bench-steps:
 	ci/nox --sessions build bench_steps -- $(ARGS)

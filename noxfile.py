@@ -42,6 +42,11 @@ BENCHMARKED = FRAMEWORKS | {
     "numpy": ["numpy>=2", "ml_dtypes"],
     "torch": ["torch==2.14.1", "numpy>=2"],
 }
+MORE_BATCHES = ("odd", "single", "float16", "bfloat16")
+BENCH_OPTIONS = {
+    "paddle": ("--shapes", "paddleocr", "--batches", "plain"),
+    "mindspore": ("--seconds", "3"),  # Its times jump severalfold, on both sides.
+}
 
 
 def install_wheel(session: nox.Session, *packages: str) -> None:
@@ -182,7 +187,7 @@ def wheel(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     session.install("ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5", "nox")
-    session.install("numpy>=2", "matplotlib", "torch==2.13.0")  # For their types.
+    session.install("numpy>=2", "matplotlib", "torch==2.13.0", "types-tabulate")  # For their types.
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
@@ -215,11 +220,15 @@ def bench(session: nox.Session, framework: str) -> None:
     install_wheel(session, *BENCHMARKED[framework])
     if framework == "torch":
         session.install("--no-deps", "torchaudio==2.11.0")
-    options = ("--peers", framework, "--results", "build/benchmarks", *session.posargs)
-    session.run("python", "benchmarks/run.py", *options)
-    if framework == "torch" and not session.posargs:
-        session.install("transformers")
-        session.run("python", "benchmarks/tdt.py")
+    run = ("python", "benchmarks/run.py", "--peers", framework)
+    if session.posargs:
+        session.run(*run, *session.posargs)
+    elif framework == "numpy":
+        session.run(*run, "--batches", "plain", "--threads", "1")
+        session.run(*run, "--batches", "plain", env={"ALIGNLOSS_ISA": "baseline"})
+        session.run(*run, "--batches", "plain", "ragged", "peaked", *MORE_BATCHES)
+    else:
+        session.run(*run, *BENCH_OPTIONS.get(framework, ()))
 
 
 def install_toolkits(session: nox.Session) -> None:
@@ -267,12 +276,18 @@ def oldest_torch(session: nox.Session) -> None:
     session.run("pytest", *files, *session.posargs)
 
 
+def install_for_real_models(session: nox.Session, *packages: str) -> None:
+    install_wheel(session, *BENCHMARKED["torch"], "librosa", "transformers", *packages)
+    session.install("--no-deps", "torchaudio==2.11.0")
+
+
 @nox.session
 def bench_scale(session: nox.Session) -> None:
-    """Alignment and long inputs: time and peak memory."""
-    install_wheel(session, *BENCHMARKED["torch"])
-    session.install("--no-deps", "torchaudio==2.11.0")
-    session.run("python", "benchmarks/scale.py", *session.posargs)
+    """Best paths and long inputs: time and peak memory."""
+    install_for_real_models(session, "monotonic-alignment-search")
+    session.run("python", "benchmarks/long_inputs.py", *session.posargs)
+    if not session.posargs:
+        session.run("python", "benchmarks/best_paths.py")
 
 
 @nox.session
@@ -287,18 +302,32 @@ def bench_toolkits(session: nox.Session) -> None:
 @nox.session
 def bench_steps(session: nox.Session) -> None:
     """Whole training steps, with the output layer: time and peak memory."""
-    for_trained_models = ("matplotlib", "scikit-learn", "tqdm", "librosa", "transformers")
-    install_wheel(session, *BENCHMARKED["torch"], *for_trained_models)
-    session.install("--no-deps", "torchaudio==2.11.0")
+    install_for_real_models(session, "matplotlib", "scikit-learn", "tqdm")
     session.run("python", "benchmarks/steps.py", *session.posargs)
     if not session.posargs:
         session.run("python", "benchmarks/learning.py")
+        session.run("python", "benchmarks/tdt.py")
+        session.run("python", "benchmarks/lattice_picture.py", "build/benchmarks/lattice.png")
 
 
 @nox.session
-def charts(session: nox.Session) -> None:
-    session.install("matplotlib")
-    session.run("python", "benchmarks/charts.py", "build/benchmarks", "build/benchmarks")
+def report(session: nox.Session) -> None:
+    """The tables and pictures of docs/benchmarks.md, from the latest run of every benchmark."""
+    session.install("matplotlib", "tabulate")
+    session.run("python", "benchmarks/report.py")
+    session.run("python", "benchmarks/charts.py", "docs/images")
+    shutil.copy("build/benchmarks/lattice.png", "docs/images")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """The manual, in build/site. A dead link fails it."""
+    session.install(
+        "mkdocs==1.6.1", "mkdocs-material==9.7.*", "mkdocstrings-python", "ruff==0.17.8"
+    )
+    session.run(
+        "mkdocs", *(session.posargs or ("build", "--strict")), env={"NO_MKDOCS_2_WARNING": "1"}
+    )
 
 
 @nox.session

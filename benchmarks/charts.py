@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import json
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 from batches import LARGE_SHAPES
+from results import Record, load
 
-Record = dict[str, Any]
 # The contest that stands for each peer, and its name in the legend.
 PEERS = {
     "MXNet": "MXNet",
@@ -26,20 +24,11 @@ PEERS = {
 }
 
 
-def load(folder: Path) -> list[Record]:
-    records = [
-        record for path in folder.glob("*-2.json") for record in json.loads(path.read_text())
-    ]
-    best = max(
-        (record["instruction_set"] for record in records), key=["baseline", "avx2", "avx512"].index
-    )
-    wanted = (best, "plain", True)
+def contests() -> list[Record]:
     return [
-        r
-        for r in records
-        if (r["instruction_set"], r["batch"], "peer_ms" in r) == wanted
-        and r["through"] in PEERS
-        and r["shape"] in LARGE_SHAPES
+        x
+        for x in load("loss-*-2")
+        if x["batch"] == "plain" and x["through"] in PEERS and x["shape"] in LARGE_SHAPES
     ]
 
 
@@ -69,12 +58,11 @@ def save(ax: Axes, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
     parser.add_argument("pictures", type=Path)
     options = parser.parse_args()
-    records = load(options.results)
+    records = contests()
 
-    ax = bars(records, lambda record: record["peer_ms"] / record["ours_ms"], "{:.0f}")
+    ax = bars(records, lambda record: record["times_faster"], "{:.0f}")
     ax.set(ylabel="times faster", ylim=(1, None))
     ax.set_title("Loss and gradient on two CPU threads: alignloss's drop-in against the original")
     save(ax, options.pictures / "speed.png")

@@ -7,8 +7,6 @@ import dataclasses
 import functools
 import importlib
 import importlib.util
-import math
-import time
 from collections.abc import Callable
 
 import torch
@@ -19,7 +17,8 @@ import alignloss.torch
 import models
 from memory import watch_memory
 from models import Size
-from steps import print_row
+from results import Results
+from timing import best_milliseconds
 
 DROPOUT = 0.1
 # With the milliseconds and GiB of the tiled variant on an H100, from
@@ -73,15 +72,15 @@ def ways(size: Size, is_sharp: bool, device: torch.device) -> dict[str, Callable
     return {models.FUSED: fused} | ({} if is_sharp else peers)
 
 
-def measure(step: Callable[[], None], device: torch.device) -> tuple[float, float]:
-    """The least milliseconds, and the rise in GiB. The first run may compile."""
-    best = math.inf
-    for _ in range(3):
-        growth, start = watch_memory(device), time.perf_counter()
+def measure(step: Callable[[], None], device: torch.device) -> dict[str, float]:
+    def finish() -> None:
         step()
         getattr(torch, device.type).synchronize()
-        best = min(best, time.perf_counter() - start)
-    return 1e3 * best, growth() / 2**30
+
+    ms = best_milliseconds({"": finish}, 0, rounds=2)[""]  # The first run may compile.
+    growth = watch_memory(device)
+    ms = min(ms, best_milliseconds({"": finish}, 0, rounds=1)[""])
+    return {"ms": ms, "gib": growth() / 2**30}
 
 
 def main() -> None:
@@ -90,15 +89,19 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=128)
     parser.add_argument("--shapes", type=int, default=len(SHAPES), help="how many to run")
     options = parser.parse_args()
-    print_row("Shape", "Model", "Step", "ms", "GiB", "Flash RNN-T on an H100: ms, GiB")
-    print_row(*["---"] * 6)
+    results = Results("gpu-steps")
     for shape, published in list(SHAPES.items())[: options.shapes]:
         size = dataclasses.replace(shape, samples=options.samples)
         for is_sharp in (False, True):
             for name, step in ways(size, is_sharp, options.device).items():
-                milliseconds, gibibytes = measure(step, options.device)
-                figures = f"{milliseconds:.1f}", f"{gibibytes:.2f}", "{}, {}".format(*published)
-                print_row(size, "sharp" if is_sharp else "untrained", name, *figures)
+                results.add(
+                    **measure(step, options.device),
+                    flash_ms_on_h100=published[0],
+                    flash_gib=published[1],
+                    model="sharp" if is_sharp else "untrained",
+                    step=name,
+                    size=str(size),
+                )
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import alignloss.torch
 import models
 import steps
+from results import Results
 
 TOKENS, FEATURES, UNITS, SAMPLES, LABELS = 1000, 48, 256, 8, 30
 
@@ -39,17 +40,20 @@ def new_batch(sounds: Tensor) -> tuple[Tensor, list[Tensor]]:
     return features + torch.randn_like(features) / 2, [x.int() for x in (targets, *lengths)]
 
 
-def report(done: int, model: Transducer, features: Tensor, labels: list[Tensor]) -> None:
+def measure(model: Transducer, features: Tensor, labels: list[Tensor]) -> dict[str, float]:
     inputs = tuple(x.detach().requires_grad_() for x in model.inputs(features, labels[0]))
     joined = models.joined(inputs, labels, "tanh", 0)
     for name in joined.losses.keys() - {joined.exact, models.FUSED}:
         del joined.losses[name]
-    plain, ours, product = steps.best_seconds(joined, 2).values()
-    skipped = "{:.0%}, {:.0%}".format(*steps.shares_skipped(joined, joined.losses[models.FUSED]))
-    per_label = joined.losses[models.FUSED]().item() / (SAMPLES * LABELS)
-    steps.print_row(
-        done, f"{per_label:.2f}", skipped, f"{ours / product:.2f}", f"{plain / ours:.1f}"
-    )
+    plain, ours, product = steps.times(joined, 3).values()
+    forward, backward = steps.shares_skipped(joined, joined.losses[models.FUSED])
+    return {
+        "loss": joined.losses[models.FUSED]().item() / (SAMPLES * LABELS),
+        "skipped_forward": forward,
+        "skipped_backward": backward,
+        "products": ours / product,
+        "times_faster": plain / ours,
+    }
 
 
 def main() -> None:
@@ -60,12 +64,10 @@ def main() -> None:
     torch.manual_seed(0)
     sounds, model = torch.randn(TOKENS + 1, FEATURES), Transducer()
     optimizer, held_out = torch.optim.Adam(model.parameters(), 5e-3), new_batch(sounds)
-    columns = ("Steps", "Loss for each label", "Nodes skipped", "Products", "Times faster")
-    steps.print_row(*columns)
-    steps.print_row(*["--:"] * len(columns))
+    results = Results("learning")
     for done in range(max(options.after) + 1):
         if done in options.after:
-            report(done, model, *held_out)
+            results.add(steps=done, **measure(model, *held_out))
         features, (targets, frames, counts) = new_batch(sounds)
         encoded, predicted, weight, bias = model.inputs(features, targets)
         optimizer.zero_grad()

@@ -34,7 +34,7 @@ class Size:
 
     def __str__(self) -> str:
         sizes = "N={}, T={}, U={}, H={}, C={}".format(*dataclasses.astuple(self))
-        return f"{sizes}, dropout {self.dropout}" if self.dropout else sizes
+        return f"{sizes}, {self.activation}" + f", dropout {self.dropout}" * bool(self.dropout)
 
 
 @dataclasses.dataclass(frozen=True)

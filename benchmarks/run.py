@@ -5,17 +5,13 @@ from __future__ import annotations
 import argparse
 import importlib
 import importlib.util
-import json
 import os
 import pkgutil
 import statistics
 import subprocess
 import sys
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,21 +19,20 @@ import numpy as np
 import alignloss
 import peers
 from alignloss import _binding, reference
-from batches import HALF_TYPES, SHAPES, SMALL_SHAPES, VARIANTS, Batch, Contest, make_batch
+from batches import (
+    HALF_TYPES,
+    LARGE_SHAPES,
+    SHAPES,
+    SMALL_SHAPES,
+    VARIANTS,
+    Batch,
+    Contest,
+    make_batch,
+)
+from results import Results
+from timing import best_milliseconds
 
-ROUNDS = 3
 SMALL_SHARE = 0.2  # Of `--seconds`. That is still hundreds of calls on a small shape.
-COLUMNS = {"shape": "<10", "batch": "<8", "through": "<25", "ours ms": ">8", "peer ms": ">9"}
-COLUMNS |= {"ratio": ">6", "copy ms": ">8", "our error": ">9", "peer error": ">10"}
-
-
-def best_milliseconds(step: Callable[[], object], seconds: float) -> float:
-    best, deadline = np.inf, time.perf_counter() + seconds
-    while best == np.inf or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        step()
-        best = min(best, time.perf_counter() - start)
-    return 1e3 * best
 
 
 def copy_milliseconds(batch: Batch, threads: int, seconds: float) -> float:
@@ -46,13 +41,16 @@ def copy_milliseconds(batch: Batch, threads: int, seconds: float) -> float:
     copy = source.copy()
     parts = np.array_split(copy, threads), np.array_split(source, threads)
     with ThreadPoolExecutor(threads) as pool:
-        steps = (lambda: np.copyto(copy, source), lambda: list(pool.map(np.copyto, *parts)))
-        return min(best_milliseconds(step, seconds / 4) for step in steps)
+        steps = {
+            "alone": lambda: np.copyto(copy, source),
+            "together": lambda: list(pool.map(np.copyto, *parts)),
+        }
+        return min(best_milliseconds(steps, seconds / 4).values())
 
 
 def measure(contest: Contest, exact: tuple[Any, Any], seconds: float) -> dict[str, Any]:
     sides = {"ours": contest.ours} | ({"peer": contest.peer} if contest.peer else {})
-    record: dict[str, Any] = {"through": contest.name}
+    record: dict[str, Any] = {"ours_error": None, "peer_error": None}
     if contest.weights is not None:
         exact = exact[0] @ contest.weights, exact[1] * contest.weights[:, None]
     for side, step in sides.items():
@@ -66,32 +64,16 @@ def measure(contest: Contest, exact: tuple[Any, Any], seconds: float) -> dict[st
         np.testing.assert_allclose(loss, expected, *limits, err_msg=f"{contest.name}: {side}")
     rounding = 2**-9 if gradient.itemsize == 2 else 0
     assert record["ours_error"] <= 2e-5 + rounding, record
-    # Taking turns spreads the machine's slow spells over both sides.
-    for _ in range(ROUNDS):
-        for side, step in sides.items():
-            best = best_milliseconds(step, seconds / ROUNDS)
-            record[f"{side}_ms"] = min(best, record.get(f"{side}_ms", best))
-    return record
-
-
-def format_cells(cells: Iterable[str]) -> str:
-    return f"| {' | '.join(format(cell, form) for cell, form in zip(cells, COLUMNS.values()))} |"
-
-
-def format_row(record: dict[str, Any]) -> str:
-    if "peer_ms" in record:
-        record = record | {"ratio": record["peer_ms"] / record["ours_ms"]}
-    forms = {"shape": "", "batch": "", "through": "", "ours_ms": ".3f", "peer_ms": ".3f"}
-    forms |= {"ratio": ".2f", "copy_ms": ".3f", "ours_error": ".1e", "peer_error": ".1e"}
-    return format_cells(format(record[x], form) if x in record else "" for x, form in forms.items())
+    times = best_milliseconds(sides, seconds)
+    gain = times["peer"] / times["ours"] if contest.peer else None
+    return {"ours_ms": times["ours"], "peer_ms": times.get("peer"), "times_faster": gain} | record
 
 
 def run_peer(name: str, options: argparse.Namespace) -> None:
     module = importlib.import_module(f"peers.{name}")
     setting = {"instruction_set": _binding.instruction_set(), "threads": options.threads}
-    print(f"\n{name}, {setting['instruction_set']}, {options.threads} threads\n")
-    print(format_cells(COLUMNS), format_cells("-" * int(x[1:]) for x in COLUMNS.values()), sep="\n")
-    records, ratios = [], defaultdict(list)
+    results = Results(f"loss-{name}-{setting['instruction_set']}-{options.threads}")
+    ratios = defaultdict(list)
     for variant in options.batches:
         if variant in HALF_TYPES and name != "numpy":
             continue  # Most peers refuse them.
@@ -106,29 +88,17 @@ def run_peer(name: str, options: argparse.Namespace) -> None:
                 continue
             function = getattr(reference, f"{batch.kind}_loss_and_grad")
             exact = function(batch.logits, batch.targets, batch.input_lengths, batch.target_lengths)
-            positions = 1 if batch.kind == "ctc" else batch.target_lengths + 1
-            shared = setting | {
-                "shape": shape,
-                "batch": variant,
-                "rows": int((batch.input_lengths * positions).sum()),
-                "copy_ms": copy_milliseconds(batch, options.threads, seconds),
-            }
+            shared = setting | {"copy_ms": copy_milliseconds(batch, options.threads, seconds)}
             for contest in contests:
-                record = shared | measure(contest, exact, seconds)
-                print(format_row(record), flush=True)
-                records.append(record)
+                record = measure(contest, exact, seconds)
+                results.add(shape=shape, batch=variant, **record, **shared, through=contest.name)
                 if contest.peer:
-                    ratio = record["peer_ms"] / record["ours_ms"]
                     group = "small" if is_small else variant
-                    ratios[f"{contest.name}, {batch.kind}, {group}"].append(ratio)
+                    ratios[f"{contest.name}, {batch.kind}, {group}"].append(record["times_faster"])
     print()
     for group, values in ratios.items():
         mean = statistics.geometric_mean(values)
         print(f"- {group}: least {min(values):.2f}x, geometric mean {mean:.2f}x")
-    if options.results:
-        options.results.mkdir(parents=True, exist_ok=True)
-        path = options.results / f"{name}-{setting['instruction_set']}-{options.threads}.json"
-        path.write_text(json.dumps(records, indent=1))
 
 
 def main() -> None:
@@ -136,7 +106,9 @@ def main() -> None:
     installed = [name for name in known if importlib.util.find_spec(name)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="+", choices=known, default=installed)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument(
+        "--shapes", nargs="+", choices=SHAPES, default=[*LARGE_SHAPES, *SMALL_SHAPES]
+    )
     parser.add_argument(
         "--small",
         dest="shapes",
@@ -147,7 +119,6 @@ def main() -> None:
     parser.add_argument("--batches", nargs="+", choices=VARIANTS, default=VARIANTS[:3])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=1.0, help="spent timing each side")
-    parser.add_argument("--results", type=Path, help="a folder for the figures, as JSON")
     options = parser.parse_args()
 
     threads = str(options.threads)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import math
-import time
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from unittest import mock
 
 import torch
@@ -18,6 +17,8 @@ from alignloss.torch._fused.hidden import HiddenLayer
 from alignloss.torch._fused.output_layer import OutputLayer
 from memory import watch_memory
 from models import Loss, Model, Size
+from results import Results
+from timing import best_milliseconds
 
 TRANSDUCERS = {
     "small": Size(6, 210, 45, 384, 640),
@@ -34,11 +35,6 @@ CTC = {
 TRAINED = {"digits": trained_models.digits, "parakeet": trained_models.parakeet}
 GROUPS = {"transducers": [*TRANSDUCERS, "long"], "ctc": list(CTC)}
 PRODUCT = "One product"
-COLUMNS = (
-    *("Case", "Step", "ms", "Times faster", "Products", "Peak MiB", "Of the logits"),
-    "Gradient error",
-    "Nodes skipped, forward and backward",
-)
 
 
 def step(model: Model, loss: Loss) -> tuple[Tensor, ...]:
@@ -64,90 +60,88 @@ def shares_skipped(model: Model, loss: Loss) -> tuple[float, float]:
     return 1 - sum(rows) / model.nodes, 1 - used / model.nodes
 
 
-def product_seconds(model: Model) -> float:
-    """The time of one product over all unpadded nodes, in pieces whose memory is at hand."""
+def product(model: Model) -> Callable[[], object]:
+    """One product over all unpadded nodes, in pieces whose memory is at hand."""
     weight = next(x for x in model.inputs if x.dim() == 2).detach()
     hidden = torch.randn(min(model.nodes, 8192), weight.shape[1]).to(weight)
     logits = hidden @ weight.T
-    logits[0, 0].item()  # This waits for a GPU.
-    start = time.perf_counter()
-    for rows in (min(model.nodes - x, len(hidden)) for x in range(0, model.nodes, len(hidden))):
-        torch.mm(hidden[:rows], weight.T, out=logits[:rows])
-    logits[0, 0].item()
-    return time.perf_counter() - start
+
+    def multiply() -> object:
+        for start in range(0, model.nodes, len(hidden)):
+            rows = min(model.nodes - start, len(hidden))
+            torch.mm(hidden[:rows], weight.T, out=logits[:rows])
+        return logits[0, 0].item()  # This waits for a GPU.
+
+    return multiply
 
 
-def best_seconds(model: Model, rounds: int) -> dict[str, float]:
-    """The ways take turns, so that a slow spell of the machine falls on all of them."""
-    best = dict.fromkeys(model.losses, math.inf) | {PRODUCT: math.inf}
-    for _ in range(rounds):
-        best[PRODUCT] = min(best[PRODUCT], product_seconds(model)) if model.nodes else 0
-        for name, loss in model.losses.items():
-            deadline = time.perf_counter() + 0.3
-            while (start := time.perf_counter()) < deadline:
-                step(model, loss)
-                best[name] = min(best[name], time.perf_counter() - start)
-    return best
+def times(model: Model, rounds: int) -> dict[str, float]:
+    """The milliseconds of each way to take the step, and of a transducer's product."""
+    ways: dict[str, Callable[[], object]] = {
+        name: functools.partial(step, model, loss) for name, loss in model.losses.items()
+    }
+    ways |= {PRODUCT: product(model)} if model.nodes else {}
+    return best_milliseconds(ways, 0.3 * rounds, rounds)
 
 
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def compare(title: str, model: Model, rounds: int) -> None:
-    seconds = best_seconds(model, rounds)
-    baseline = next(iter(seconds.values()))
+def compare(results: Results, title: dict[str, str], model: Model, rounds: int) -> None:
+    ms = times(model, rounds)
     exact = step(model, model.losses[model.exact]) if model.exact else None
     for name, loss in model.losses.items():
         growth = watch_memory(model.inputs[0].device)
         gradients = step(model, loss)
-        grown, error, skipped = growth(), "", ""
+        grown, error = growth(), None
         if exact and name not in (model.exact, models.PRUNED):
-            worst = max(float((x - y).norm() / y.norm()) for x, y in zip(gradients, exact))
-            assert worst < 2e-5 or not name.startswith("`linear_"), f"{name} is off by {worst}"
-            error = f"{worst:.0e}"
-        if name == models.FUSED:
-            skipped = "{:.0%}, {:.0%}".format(*shares_skipped(model, loss))
-        speed = f"{1e3 * seconds[name]:.1f}", f"{baseline / seconds[name]:.1f}"
-        memory = f"{grown / 2**20:.0f}", f"{grown / model.logit_bytes:.2f}"
-        products = f"{seconds[name] / seconds[PRODUCT]:.3g}" if model.nodes else ""
-        print_row(title, name, *speed, products, *memory, error, skipped)
-        title = ""
+            error = max(float((x - y).norm() / y.norm()) for x, y in zip(gradients, exact))
+            assert error < 2e-5 or not name.startswith("`linear_"), f"{name} is off by {error}"
+        skipped = shares_skipped(model, loss) if name == models.FUSED else (None, None)
+        results.add(
+            ms=ms[name],
+            times_faster=next(iter(ms.values())) / ms[name],
+            products=ms[name] / ms[PRODUCT] if model.nodes else None,
+            mib=grown / 2**20,
+            of_logits=grown / model.logit_bytes,
+            gradient_error=error,
+            skipped_forward=skipped[0],
+            skipped_backward=skipped[1],
+            step=name,
+            **title,
+        )
 
 
-def cases(name: str, device: torch.device, scale: int) -> Iterator[tuple[str, Model]]:
+def cases(name: str, device: torch.device, scale: int) -> Iterator[tuple[str, str, Model]]:
+    """Each with the state of its training and its size."""
     if name in TRAINED:
-        yield TRAINED[name](device)
+        yield "trained", *TRAINED[name](device)
         return
     size = (TRANSDUCERS | CTC).get(name, LONG)
     size = dataclasses.replace(size, samples=size.samples * scale)
     if name in CTC:
-        yield f"{name}: {size}", models.ctc(size, device)
+        yield "untrained", f"N={size.samples}, C={size.classes:,}", models.ctc(size, device)
     elif name in TRANSDUCERS:
-        yield f"{name}, untrained: {size}", models.transducer(size, False, device)
-        yield f"{name}, sharp", models.transducer(size, True, device)
+        yield "untrained", str(size), models.transducer(size, False, device)
+        yield "sharp", str(size), models.transducer(size, True, device)
     else:  # For its memory. The other ways would take a minute.
         model = models.transducer(size, False, device)
         ours = {models.FUSED: model.losses[models.FUSED]}
-        yield f"{name}, untrained: {size}", dataclasses.replace(model, losses=ours)
+        yield "untrained", str(size), dataclasses.replace(model, losses=ours)
 
 
 def main() -> None:
     names = [*GROUPS, *TRANSDUCERS, "long", *CTC, *TRAINED]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=names, default=[*GROUPS, "digits"])
+    parser.add_argument("--cases", nargs="+", choices=names, default=[*GROUPS, "parakeet"])
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the batch sizes")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     torch.set_flush_denormal(True)  # A sharp model's tiny gradients would slow the peers' products.
     torch.set_num_threads(options.threads)
-    print_row(*COLUMNS)
-    print_row(*["---"] * len(COLUMNS))
+    results = Results("steps")
     for name in (name for group in options.cases for name in GROUPS.get(group, [group])):
-        for title, model in cases(name, options.device, options.scale):
-            compare(title, model, options.rounds)
+        for state, size, model in cases(name, options.device, options.scale):
+            compare(results, {"case": name, "model": state, "size": size}, model, options.rounds)
 
 
 if __name__ == "__main__":

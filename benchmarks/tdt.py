@@ -8,7 +8,8 @@ import torch
 from transformers.loss.loss_tdt import tdt_loss as transformers_loss
 
 import alignloss.torch
-from run import best_milliseconds
+from results import Results
+from timing import best_milliseconds
 
 SAMPLES, FRAMES, LABELS, TOKENS = 4, 200, 40, 1025
 DURATIONS, SIGMA = [0, 1, 2, 3, 4], 0.02
@@ -37,10 +38,8 @@ def main() -> None:
         return loss, *torch.autograd.grad(loss, logits)
 
     torch.testing.assert_close(ours(), theirs(), rtol=1e-4, atol=1e-3)
-    our_time, their_time = (best_milliseconds(step, options.seconds) for step in (ours, theirs))
-    shape = f"N={SAMPLES}, T={FRAMES}, U={LABELS}, C={TOKENS}+{len(DURATIONS)}"
-    print("| TDT, loss and gradient | alignloss ms | transformers ms | ratio |\n|---|---|---|---|")
-    print(f"| {shape} | {our_time:.1f} | {their_time:.0f} | {their_time / our_time:.0f} |")
+    ms, peer_ms = best_milliseconds({"ours": ours, "peer": theirs}, options.seconds).values()
+    Results("tdt").add(ms=ms, peer_ms=peer_ms, times_faster=peer_ms / ms)
 
 
 if __name__ == "__main__":

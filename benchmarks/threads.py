@@ -9,7 +9,8 @@ import numpy as np
 
 import alignloss
 from batches import SHAPES, make_batch
-from run import best_milliseconds
+from results import Results
+from timing import best_milliseconds
 
 
 def main() -> None:
@@ -21,8 +22,7 @@ def main() -> None:
 
     most = alignloss.get_num_threads()
     counts = [2**power for power in range((most - 1).bit_length())] + [most]
-    print("| Shape | ms on 1 thread |", *(f"Faster on {count} |" for count in counts[1:]))
-    print("|---" * (len(counts) + 1) + "|")
+    results = Results("threads")
     for shape in options.shapes:
         batch = make_batch(SHAPES[shape], "plain")
         step = functools.partial(
@@ -33,9 +33,9 @@ def main() -> None:
         times = []
         for count in counts:
             alignloss.set_num_threads(count)
-            times.append(best_milliseconds(step, options.seconds))
-        gains = (f"{times[0] / time:.1f} |" for time in times[1:])
-        print(f"| {shape} | {times[0]:.2f} |", *gains, flush=True)
+            times.append(best_milliseconds({"": step}, options.seconds)[""])
+        gains = {f"faster_on_{n}": times[0] / x for n, x in zip(counts[1:], times[1:])}
+        results.add(shape=shape, ms_on_1=times[0], **gains)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,8 @@ from torch import Tensor
 
 import alignloss.torch
 from memory import watch_memory
+from results import Results
+from timing import best_milliseconds
 
 N, T, U, H, C = 4, 220, 60, 512, 1500
 # A module whose parameters are trained, and its loss of the two sides and the labels.
@@ -64,25 +65,32 @@ def transformers() -> Toolkit:
     return joint, loss_of
 
 
-def main() -> None:
+def measure(module: torch.nn.Module, loss_of: Callable[..., Tensor]) -> dict[str, float]:
     torch.manual_seed(0)
     sides = [torch.randn(N, length, H, requires_grad=True) for length in (T, U + 1)]
     labels = (torch.randint(1, C - 5, (N, U)), torch.full((N,), T), torch.full((N,), U))
-    print("| Toolkit | Step, ms | Rise in peak memory, MiB | Share of the logits' size |")
-    print("|---|--:|--:|--:|")
-    for make in (nemo, espnet, speechbrain, transformers):
+
+    def step() -> None:
+        loss_of(*sides, *labels).backward()
+
+    ms = best_milliseconds({"": step}, 0)[""]
+    growth = watch_memory(torch.device("cpu"))
+    step()
+    assert not alignloss.torch.fuse_status(module).computed
+    return {"ms": ms, "mib": growth() / 2**20, "of_logits": growth() / (4 * N * T * (U + 1) * C)}
+
+
+def main() -> None:
+    results = Results("toolkit-joiners")
+    makers = {
+        "NeMo": nemo,
+        "ESPnet": espnet,
+        "SpeechBrain": speechbrain,
+        "transformers": transformers,
+    }
+    for name, make in makers.items():
         load(f"alignloss.{make.__name__}").install()
-        module, loss_of = make()
-        for _ in range(2):  # The first step imports code.
-            growth, start = watch_memory(torch.device("cpu")), time.perf_counter()
-            loss_of(*sides, *labels).backward()
-        milliseconds, grown = 1e3 * (time.perf_counter() - start), growth()
-        assert not alignloss.torch.fuse_status(module).computed
-        share = grown / (4 * N * T * (U + 1) * C)
-        print(
-            f"| {make.__name__} | {milliseconds:.0f} | {grown / 2**20:.0f} | {share:.2f} |",
-            flush=True,
-        )
+        results.add(toolkit=name, **measure(*make()))
 
 
 if __name__ == "__main__":

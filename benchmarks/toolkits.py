@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
-import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -22,6 +21,8 @@ import alignloss.torch
 import alignloss.transformers
 import librivox
 from memory import watch_memory
+from results import Results
+from timing import best_milliseconds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,56 +93,49 @@ TRAININGS: dict[str, Callable[[], Training]] = {
 }
 
 
-def measure(training: Training, seconds: float) -> list[tuple[float, float]]:
-    """The least milliseconds and rise in MiB, before and after. The two take turns."""
+def measure(training: Training, seconds: float) -> dict[str, float]:
     # At a rate of 0 the update does all its work, and every step meets the same weights.
     optimizer = torch.optim.Adam(training.model.parameters(), lr=0.0)
+    switches = {"before": training.front_end.uninstall, "after": training.front_end.install}
+    losses, figures, current = {}, {}, [""]
 
-    def step(switch: Callable[[], None], is_watched: bool = False) -> tuple[float, float, float]:
-        switch()
+    def step(side: str) -> None:
+        if current != [side]:  # A side's later steps are spared the switch.
+            switches[side]()
+            current[0] = side
         torch.manual_seed(0)
-        optimizer.zero_grad()
-        # Watching frees the heap, which would slow the step.
-        growth = watch_memory(torch.device("cpu")) if is_watched else int
-        start = time.perf_counter()
         loss = training.loss()
         loss.backward()
         optimizer.step()
-        return 1e3 * (time.perf_counter() - start), growth() / 2**20, loss.item()
+        optimizer.zero_grad()
+        losses[side] = loss.item()
 
-    switches = (training.front_end.uninstall, training.front_end.install)
-    step(switches[1])  # Adam takes its memory.
-    mebibytes = [step(switch, is_watched=True)[1] for switch in switches]
-    rounds: list[tuple[float, float]] = []
-    deadline = time.perf_counter() + seconds
-    while len(rounds) < 2 or time.perf_counter() < deadline:
-        (before, _, stock_loss), (after, _, our_loss) = map(step, switches)
-        torch.testing.assert_close(our_loss, stock_loss, rtol=1e-4, atol=0)
-        rounds.append((before, after))
+    step("after")  # Adam takes its memory.
+    for side in switches:
+        growth = watch_memory(torch.device("cpu"))
+        step(side)
+        figures[f"{side}_mib"] = growth() / 2**20
+    steps = {side: functools.partial(step, side) for side in switches}
+    before, after = best_milliseconds(steps, seconds).values()
+    torch.testing.assert_close(losses["after"], losses["before"], rtol=1e-4, atol=0)
     training.front_end.uninstall()
-    return list(zip(map(min, zip(*rounds)), mebibytes))
+    return {"before_ms": before, "after_ms": after, "times_faster": before / after} | figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the models whose name holds this text")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=8.0, help="spent on each model")
+    parser.add_argument("--seconds", type=float, default=6.0, help="spent timing each side")
     options = parser.parse_args()
     names = [name for name in TRAININGS if options.only in name]
     if not names:
         parser.error(f"no model's name holds {options.only!r}")
     torch.set_num_threads(options.threads)
-    print("| Model | Parameters | Before, ms | After, ms | Gain | Before, MiB | After, MiB |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    results = Results("toolkits")
     for name in names:
         torch.manual_seed(0)
-        training = TRAININGS[name]()
-        millions = sum(weights.numel() for weights in training.model.parameters()) / 1e6
-        (before, held), (after, now_held) = measure(training, options.seconds)
-        figures = f"{millions:.1f} M | {before:.0f} | {after:.0f} | {before / after:.2f}x"
-        figures += f" | {held:.0f} | {now_held:.0f}"
-        print(f"| {name} | {figures} |", flush=True)
+        results.add(**measure(TRAININGS[name](), options.seconds), model=name)
 
 
 if __name__ == "__main__":

@@ -30,26 +30,16 @@ def digits(device: torch.device) -> tuple[str, Model]:
     layer = (x.roll(1, 0) for x in (model.output.weight, model.output.bias))  # The blank first.
     inputs = tuple(x.detach().to(device).requires_grad_() for x in (encoded, predicted, *layer))
     labels = [x.int().to(device) for x in (targets + 1, *lengths)]
-    return "digits: the example's model, on held-out strings", models.joined(
-        inputs, labels, "tanh", 0
-    )
+    return "the example's held-out strings", models.joined(inputs, labels, "tanh", 0)
 
 
 def parakeet(device: torch.device) -> tuple[str, Model]:
     """Its joiner, with the dropout that NeMo trains it with."""
-    model, batch = librivox.parakeet_and_batch()
-    with torch.no_grad():
-        heard = model.get_audio_features(batch.input_features, batch.attention_mask)
-        predicted = model.decoder(batch.decoder_input_ids)
-    tensors = (heard.pooler_output, predicted, model.joint.head.weight, model.joint.head.bias)
+    model, *sides, labels = librivox.parakeet_sides()
+    tensors = (*sides, model.joint.head.weight, model.joint.head.bias)
     inputs = encoded, predicted, weight, bias = tuple(
         x.detach().to(device).requires_grad_() for x in tensors
     )
-    frames, counts = (
-        heard.attention_mask.sum(-1),
-        (batch.labels != model.config.pad_token_id).sum(-1),
-    )
-    labels = (batch.labels, frames, counts)
     options: dict[str, Any] = {"durations": model.config.durations}
 
     def unfused() -> torch.Tensor:
@@ -72,4 +62,4 @@ def parakeet(device: torch.device) -> tuple[str, Model]:
     (samples, longest, width), positions = encoded.shape, predicted.shape[1]
     size = models.Size(samples, longest, positions - 1, width, len(weight))
     logit_bytes = 4 * samples * longest * positions * len(weight)
-    return f"parakeet: {size}", Model(inputs, losses, None, logit_bytes, int(frames @ (counts + 1)))
+    return str(size), Model(inputs, losses, None, logit_bytes, int(labels[1] @ (labels[2] + 1)))

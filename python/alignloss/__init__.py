@@ -42,10 +42,29 @@ __version__ = _binding.version()
 
 
 def set_num_threads(n: int) -> None:
-    """Sets the most threads that a call may use. Results never depend on it."""
+    """Sets the most threads that a call may use. Results never depend on it.
+
+    PyTorch's losses follow `torch.set_num_threads` instead.
+
+    Examples:
+        >>> import alignloss
+        >>> before = alignloss.get_num_threads()
+        >>> alignloss.set_num_threads(1)
+        >>> alignloss.get_num_threads()
+        1
+        >>> alignloss.set_num_threads(before)
+    """
     _binding.set_num_threads(n)
 
 
 def get_num_threads() -> int:
-    """At first `OMP_NUM_THREADS` if that is set, and otherwise the cores open to this process."""
+    """The most threads that a call may use.
+
+    At first it is `OMP_NUM_THREADS` if that is set, and otherwise the cores open to this process.
+
+    Examples:
+        >>> import alignloss
+        >>> alignloss.get_num_threads() >= 1
+        True
+    """
     return _binding.get_num_threads()

@@ -36,6 +36,15 @@ def install() -> None:
 
     The loss that is reported and the gradients are ESPnet's own. Call it in each worker before the
     model is built, or start ESPnet with `python -m alignloss run`, which does so.
+
+    Examples:
+        >>> import torch, alignloss.espnet
+        >>> alignloss.espnet.install()
+        >>> from warprnnt_pytorch import RNNTLoss  # As ESPnet does. It need not be installed.
+        >>> labels = torch.tensor([[1]]).int(), torch.tensor([2]).int(), torch.tensor([1]).int()
+        >>> round(RNNTLoss()(torch.zeros(1, 2, 2, 2), *labels).item(), 4)  # (N, T, U + 1, C)
+        1.3863
+        >>> alignloss.espnet.uninstall()
     """
     if _patches:
         return
@@ -54,7 +63,13 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Restores ESPnet's own code. A model that was built without warp-transducer keeps our loss."""
+    """Restores ESPnet's own code. A model that was built without warp-transducer keeps our loss.
+
+    Examples:
+        >>> import alignloss.espnet
+        >>> alignloss.espnet.install()
+        >>> alignloss.espnet.uninstall()
+    """
     _patches.undo()
 
 

@@ -35,6 +35,8 @@ def ctc_loss(
 ) -> tuple[ms.Tensor, ms.Tensor]:
     """Replaces `mindspore.ops.ctc_loss`.
 
+    See Graves et al. (2006), "Connectionist Temporal Classification".
+
     Args:
         log_probs: (T, N, C).
         targets: Padded (N, L), or flat.
@@ -48,6 +50,13 @@ def ctc_loss(
     Returns:
         The loss, and the forward variables `log_alpha` (N, T, 2L + 1), which have no gradient.
         Those take a pass of their own, which `CTCLoss` skips.
+
+    Examples:
+        >>> import mindspore as ms, alignloss.mindspore
+        >>> batch = (ms.ops.zeros((3, 1, 2)), ms.Tensor([[1]]), (3,), (1,))
+        >>> loss, log_alpha = alignloss.mindspore.ctc_loss(*batch, from_logits=True)
+        >>> round(float(loss), 4), log_alpha.shape
+        (0.2877, (1, 3, 3))
     """
     _check_options(blank, reduction, zero_infinity, from_logits)
     inputs = _as_inputs(
@@ -67,7 +76,15 @@ class _Options(nn.Cell):
 
 
 class CTCLossV2(_Options):
-    """Replaces `mindspore.ops.CTCLossV2`: `ctc_loss` with no reduction."""
+    """Replaces `mindspore.ops.CTCLossV2`: `ctc_loss` with no reduction.
+
+    Examples:
+        >>> import mindspore as ms, alignloss.mindspore
+        >>> batch = (ms.ops.zeros((3, 1, 2)), ms.Tensor([[1]]), (3,), (1,))
+        >>> loss, log_alpha = alignloss.mindspore.CTCLossV2(from_logits=True)(*batch)
+        >>> round(float(loss[0]), 4)
+        0.2877
+    """
 
     def __init__(
         self,
@@ -90,7 +107,14 @@ class CTCLossV2(_Options):
 
 
 class CTCLoss(_Options):
-    """Replaces `mindspore.nn.CTCLoss`: the loss of `ctc_loss`. It also takes unbatched (T, C)."""
+    """Replaces `mindspore.nn.CTCLoss`: the loss of `ctc_loss`. It also takes unbatched (T, C).
+
+    Examples:
+        >>> import mindspore as ms, alignloss.mindspore
+        >>> batch = (ms.ops.zeros((3, 1, 2)), ms.Tensor([[1]]), (3,), (1,))
+        >>> round(float(alignloss.mindspore.CTCLoss(from_logits=True)(*batch)), 4)
+        0.2877
+    """
 
     def __init__(
         self,
@@ -121,6 +145,14 @@ def relocate(source: str | os.PathLike[str], destination: str | os.PathLike[str]
     """Copies a MindIR file that was exported elsewhere, so that it loads with this installation.
 
     MindSpore stores the path of our library in the file. `destination` may be `source`.
+
+    Examples:
+        >>> import mindspore as ms, alignloss.mindspore
+        >>> labels = (ms.Tensor([[1]]), ms.Tensor([3]), ms.Tensor([1]))
+        >>> batch = (ms.ops.zeros((3, 1, 2)), *labels)
+        >>> ms.export(alignloss.mindspore.CTCLoss(), *batch, file_name="net", file_format="MINDIR")
+        >>> alignloss.mindspore.relocate("net.mindir", "net.mindir")
+        >>> graph = ms.load("net.mindir")
     """
     model = mind_ir_pb2.ModelProto()
     try:

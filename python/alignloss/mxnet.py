@@ -23,12 +23,22 @@ def install(*, backend: str = "cudnn", strict: bool = False, zero_infinity: bool
 
     Call it before binding an executor or running a hybridized block: those made earlier keep stock.
 
+    The operator takes logits (T, N, C) and labels (N, L), and gives (N,) losses.
+    See Graves et al. (2006), "Connectionist Temporal Classification".
+
     Args:
         backend: For arrays on a GPU. "cudnn" gives cuDNN the batches that it can take, and our
             kernels the rest. "native" always uses ours.
         strict: A label that is the blank raises `ValueError`. Otherwise it is accepted, as in
             stock, with one warning.
         zero_infinity: A sample with no alignment costs 0, as in stock. Otherwise it costs `inf`.
+
+    Examples:
+        >>> import mxnet as mx, alignloss.mxnet
+        >>> alignloss.mxnet.install()
+        >>> loss = mx.nd.ctc_loss(mx.nd.zeros((3, 1, 2)), mx.nd.array([[1]]))
+        >>> round(float(loss.asscalar()), 4)
+        0.2877
     """
     if backend not in _binding.BACKENDS:
         raise ValueError(f"backend is {backend!r}, but must be 'native' or 'cudnn'")
@@ -47,7 +57,16 @@ def install(*, backend: str = "cudnn", strict: bool = False, zero_infinity: bool
 
 
 def uninstall() -> None:
-    """Switches `CTCLoss` back to MXNet's own code."""
+    """Switches `CTCLoss` back to MXNet's own code.
+
+    Examples:
+        >>> import mxnet as mx, alignloss.mxnet
+        >>> alignloss.mxnet.install()
+        >>> alignloss.mxnet.uninstall()
+        >>> impossible = (mx.nd.zeros((2, 1, 2)), mx.nd.array([[1, 1]]))
+        >>> float(mx.nd.ctc_loss(*impossible).asscalar())  # Ours gives inf.
+        0.0
+    """
     with _lock:
         if _hook.cache_info().currsize:
             _switch(_hook(), installed=False)

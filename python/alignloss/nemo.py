@@ -38,6 +38,19 @@ def install() -> None:
 
     The loss that is reported and the gradients are NeMo's own. Multi-blank transducers, TDT with a
     `clamp`, and the reference and graph losses stay with NeMo.
+
+    Examples:
+        >>> import torch, alignloss.nemo
+        >>> alignloss.nemo.install()
+        >>> from nemo.collections.asr.losses.rnnt import RNNTLoss
+        >>> RNNTLoss(num_classes=1)(
+        ...     log_probs=torch.zeros(1, 2, 2, 2).log_softmax(-1),  # (N, T, U + 1, C)
+        ...     targets=torch.tensor([[0]]),
+        ...     input_lengths=torch.tensor([2]),
+        ...     target_lengths=torch.tensor([1]),
+        ... )
+        tensor(1.3863)
+        >>> alignloss.nemo.uninstall()
     """
     if _patches:
         return
@@ -52,7 +65,13 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Restores NeMo's own code. A model that was built without Numba keeps our loss."""
+    """Restores NeMo's own code. A model that was built without Numba keeps our loss.
+
+    Examples:
+        >>> import alignloss.nemo
+        >>> alignloss.nemo.install()
+        >>> alignloss.nemo.uninstall()
+    """
     _patches.undo()
 
 

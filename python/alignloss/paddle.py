@@ -30,6 +30,14 @@ def install(*, zero_infinity: bool = False) -> None:
     Args:
         zero_infinity: A sample with no alignment costs 0, as in stock. Otherwise it costs `inf`,
             unless the loss's own `zero_infinity` is set.
+
+    Examples:
+        >>> import paddle, alignloss.paddle
+        >>> alignloss.paddle.install()
+        >>> labels = paddle.to_tensor([[1]], "int32"), paddle.to_tensor([3]), paddle.to_tensor([1])
+        >>> round(paddle.nn.CTCLoss()(paddle.zeros([3, 1, 2]), *labels).item(), 4)  # (T, N, C)
+        0.2877
+        >>> alignloss.paddle.uninstall()
     """
     uninstall()
     functional = paddle.nn.functional
@@ -39,7 +47,16 @@ def install(*, zero_infinity: bool = False) -> None:
 
 
 def uninstall() -> None:
-    """Restores Paddle's own loss."""
+    """Restores Paddle's own loss.
+
+    Examples:
+        >>> import paddle, alignloss.paddle
+        >>> original = paddle.nn.functional.ctc_loss
+        >>> alignloss.paddle.install()
+        >>> alignloss.paddle.uninstall()
+        >>> paddle.nn.functional.ctc_loss is original
+        True
+    """
     _patches.undo()
 
 

@@ -13,15 +13,33 @@ _SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
 
 
 def header() -> Path:
-    """`alignloss.h`, the C interface."""
+    """`alignloss.h`, the C interface.
+
+    Examples:
+        >>> import alignloss.paths
+        >>> alignloss.paths.header().name
+        'alignloss.h'
+    """
     return _DIRECTORY / "include" / "alignloss.h"
 
 
 def library() -> Path:
-    """The shared library behind `alignloss.h`."""
+    """The shared library behind `alignloss.h`.
+
+    Examples:
+        >>> import alignloss.paths
+        >>> alignloss.paths.library().stem
+        'libalignloss'
+    """
     return _DIRECTORY / f"libalignloss{_SUFFIX}"
 
 
 def warpctc_library() -> Path:
-    """A `libwarpctc` that runs on our kernels. It needs `library()` to stay beside it."""
+    """A `libwarpctc` that runs on our kernels. It needs `library()` to stay beside it.
+
+    Examples:
+        >>> import alignloss.paths
+        >>> alignloss.paths.warpctc_library().stem
+        'libwarpctc'
+    """
     return _DIRECTORY / f"libwarpctc{_SUFFIX}"

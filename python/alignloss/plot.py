@@ -46,6 +46,15 @@ def plot_alignment(
         frame_seconds: The length of a frame, to put seconds on the axis.
         frames: The part to draw, as `slice(start, end)`.
         ax: Where to draw. By default a new figure, wider for a longer input.
+
+    Examples:
+        >>> import numpy as np, alignloss, alignloss.plot
+        >>> logits, targets = np.zeros((40, 1, 4)), [[1, 2, 3]]
+        >>> alignment = alignloss.ctc_align(logits, targets)
+        >>> posteriors = alignloss.ctc_posteriors(logits, targets)  # (T, N, C)
+        >>> ax = alignloss.plot.plot_alignment(posteriors, alignment, vocabulary="-abc")
+        >>> [name.get_text() for name in ax.get_yticklabels()]
+        ['blank', 'a', 'b', 'c']
     """
     batch = np.asarray(posteriors)
     batch = batch.swapaxes(0, 1) if layout == "TNC" and batch.ndim == 3 else batch
@@ -114,6 +123,13 @@ def plot_overview(
 
     A cell's colour is the path's mean probability in its frames, leaving out those where the path
     and the model agree on the blank. A cell that lies mostly on `wildcard` is grey.
+
+    Examples:
+        >>> import numpy as np, alignloss, alignloss.plot
+        >>> logits, targets = np.zeros((40, 1, 4)), [[1, 2, 3]]
+        >>> alignment = alignloss.ctc_align(logits, targets)
+        >>> alignloss.plot.plot_overview(alignment, frame_seconds=0.02).get_xlabel()
+        "seconds from the row's start"
     """
     path = _path(alignment, n)
     probability = np.exp(alignment.frame_log_probs[n, : len(path)].astype(np.float64))

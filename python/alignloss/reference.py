@@ -25,17 +25,41 @@ _Integers = NDArray[np.int64]
 
 
 def ctc_loss(*args: Any, **kwargs: Any) -> _Floats:
-    """The loss of `ctc_loss_and_grad`."""
+    """The (N,) losses of `ctc_loss_and_grad`, from scores (T, N, C).
+
+    Examples:
+        >>> import numpy as np
+        >>> from alignloss import reference
+        >>> logits = np.zeros((3, 1, 2))
+        >>> reference.ctc_loss(logits, [[1]]).round(4)
+        array([0.2877])
+    """
     return ctc_loss_and_grad(*args, **kwargs)[0]
 
 
 def rnnt_loss(*args: Any, **kwargs: Any) -> _Floats:
-    """The loss of `rnnt_loss_and_grad`."""
+    """The (N,) losses of `rnnt_loss_and_grad`, from scores (N, T, U + 1, C).
+
+    Examples:
+        >>> import numpy as np
+        >>> from alignloss import reference
+        >>> logits = np.zeros((1, 2, 2, 2))
+        >>> reference.rnnt_loss(logits, [[1]]).round(4)
+        array([1.3863])
+    """
     return rnnt_loss_and_grad(*args, **kwargs)[0]
 
 
 def tdt_loss(*args: Any, **kwargs: Any) -> _Floats:
-    """The loss of `tdt_loss_and_grad`."""
+    """The (N,) losses of `tdt_loss_and_grad`, from scores (N, T, U + 1, C + D).
+
+    Examples:
+        >>> import numpy as np
+        >>> from alignloss import reference
+        >>> logits = np.zeros((1, 3, 2, 7))
+        >>> reference.tdt_loss(logits, [[1]], durations=[0, 1, 2], sigma=0.05).round(4)
+        array([4.1557])
+    """
     return tdt_loss_and_grad(*args, **kwargs)[0]
 
 
@@ -52,7 +76,18 @@ def ctc_loss_and_grad(
     wildcard: int | None = None,
     wildcard_log_prob: float = -0.7,
 ) -> tuple[_Floats, _Floats]:
-    """Like `alignloss.ctc_loss_and_grad`, after Graves et al. (2006), section 4."""
+    """Like `alignloss.ctc_loss_and_grad`, after Graves et al. (2006), section 4.
+
+    The scores are (T, N, C), and so is the gradient. Nothing is checked.
+
+    Examples:
+        >>> import numpy as np
+        >>> from alignloss import reference
+        >>> logits = np.zeros((3, 1, 2))
+        >>> _, gradient = reference.ctc_loss_and_grad(logits, [[1]])
+        >>> np.allclose(gradient.sum(-1), 0)
+        True
+    """
     axes = {"TNC": (1, 0, 2), "NTC": (0, 1, 2)}[layout]
     batch = np.asarray(scores).astype(np.float64).transpose(axes)
     loss, grad = np.zeros(len(batch)), np.zeros_like(batch)
@@ -78,7 +113,18 @@ def rnnt_loss_and_grad(
     fastemit_lambda: float = 0.0,
     delay_penalty: float = 0.0,
 ) -> tuple[_Floats, _Floats]:
-    """Like `alignloss.rnnt_loss_and_grad`, after Graves (2012), section 2."""
+    """Like `alignloss.rnnt_loss_and_grad`, after Graves (2012), section 2.
+
+    The scores are (N, T, U + 1, C), and so is the gradient. Nothing is checked.
+
+    Examples:
+        >>> import numpy as np
+        >>> from alignloss import reference
+        >>> logits = np.zeros((1, 2, 2, 2))
+        >>> _, gradient = reference.rnnt_loss_and_grad(logits, [[1]])
+        >>> np.allclose(gradient.sum(-1), 0)
+        True
+    """
     batch = np.asarray(scores).astype(np.float64)
     loss, grad = np.zeros(len(batch)), np.zeros_like(batch)
     for n, (frames, target) in enumerate(_samples(batch, targets, input_lengths, target_lengths)):
@@ -103,7 +149,18 @@ def tdt_loss_and_grad(
     fastemit_lambda: float = 0.0,
     delay_penalty: float = 0.0,
 ) -> tuple[_Floats, _Floats]:
-    """Like `alignloss.tdt_loss_and_grad`, after Xu et al. (2023), section 3."""
+    """Like `alignloss.tdt_loss_and_grad`, after Xu et al. (2023), section 3.
+
+    The scores are (N, T, U + 1, C + D), and so is the gradient. Nothing is checked.
+
+    Examples:
+        >>> import numpy as np
+        >>> from alignloss import reference
+        >>> logits = np.zeros((1, 3, 2, 7))
+        >>> _, gradient = reference.tdt_loss_and_grad(logits, [[1]], durations=[0, 1, 2])
+        >>> np.allclose(gradient.sum(-1), 0)
+        True
+    """
     batch = np.asarray(scores).astype(np.float64)
     loss, grad = np.zeros(len(batch)), np.zeros_like(batch)
     for n, (frames, target) in enumerate(_samples(batch, targets, input_lengths, target_lengths)):

@@ -31,6 +31,15 @@ def install() -> None:
 
     The loss that is reported and the gradients are SpeechBrain's own: it reports each loss divided
     by its frames, and trains on the sum of the losses whatever the reduction.
+
+    Examples:
+        >>> import torch, alignloss.speechbrain
+        >>> alignloss.speechbrain.install()
+        >>> from speechbrain.nnet.losses import transducer_loss
+        >>> logits, shares = torch.zeros(1, 2, 2, 2), torch.ones(1)  # (N, T, U + 1, C)
+        >>> transducer_loss(logits, torch.tensor([[1]]), shares, shares, blank_index=0)
+        tensor(0.6931)
+        >>> alignloss.speechbrain.uninstall()
     """
     if _patches:
         return
@@ -46,7 +55,13 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Restores SpeechBrain's own code."""
+    """Restores SpeechBrain's own code.
+
+    Examples:
+        >>> import alignloss.speechbrain
+        >>> alignloss.speechbrain.install()
+        >>> alignloss.speechbrain.uninstall()
+    """
     _patches.undo()
 
 

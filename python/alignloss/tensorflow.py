@@ -43,6 +43,8 @@ def ctc_loss(
 ) -> tf.Tensor:
     """Replaces `tf.nn.ctc_loss`.
 
+    See Graves et al. (2006), "Connectionist Temporal Classification".
+
     Args:
         labels: Padded (N, L), or a `tf.SparseTensor`.
         logits: (T, N, C), or (N, T, C) without `logits_time_major`.
@@ -54,6 +56,12 @@ def ctc_loss(
     Returns:
         (N,) in the type of `logits`; `inf` where there is no alignment. Sparse labels that
         outnumber their frames raise `tf.errors.InvalidArgumentError`.
+
+    Examples:
+        >>> import tensorflow as tf, alignloss.tensorflow
+        >>> loss = alignloss.tensorflow.ctc_loss([[1]], tf.zeros((3, 1, 2)), [1], [3])
+        >>> round(float(loss[0]), 4)
+        0.2877
     """
     with tf.name_scope(name or "ctc_loss"):
         logit_length = _as_numbers("logit_length", logit_length)
@@ -80,6 +88,9 @@ def ctc_loss_v1(
 ) -> tf.Tensor:
     """Replaces `tf.compat.v1.nn.ctc_loss`. The blank is the last class.
 
+    `labels` is a sparse (N, L), and `sequence_length` and the result are (N,).
+    See Graves et al. (2006), "Connectionist Temporal Classification".
+
     Args:
         inputs: Logits (T, N, C), or (N, T, C) without `time_major`. `logits` is another name.
         preprocess_collapse_repeated: First merge each run of equal labels into one.
@@ -87,6 +98,13 @@ def ctc_loss_v1(
             no blank between them.
         ignore_longer_outputs_than_inputs: A sample with more labels than frames costs 0 and has no
             gradient. Otherwise it raises `tf.errors.InvalidArgumentError`.
+
+    Examples:
+        >>> import tensorflow as tf, alignloss.tensorflow
+        >>> labels = tf.SparseTensor([[0, 0]], [0], [1, 1])
+        >>> loss = alignloss.tensorflow.ctc_loss_v1(labels, tf.zeros((3, 1, 2)), [3])
+        >>> round(float(loss[0]), 4)
+        0.2877
     """
     if not isinstance(labels, (tf.SparseTensor, tf.compat.v1.SparseTensorValue)):
         message = f"labels must be a SparseTensor, not {type(labels).__name__}"
@@ -132,8 +150,16 @@ def rnnt_loss(
     Labels and lengths are as in `ctc_loss`, but labels may outnumber frames. `fastemit_lambda` and
     `delay_penalty` are those of `alignloss.rnnt_loss`, and may be scalar tensors.
 
+    See Graves (2012), "Sequence Transduction with Recurrent Neural Networks".
+
     Returns:
         (N,) in float32, or in float64 for float64 logits.
+
+    Examples:
+        >>> import tensorflow as tf, alignloss.tensorflow
+        >>> loss = alignloss.tensorflow.rnnt_loss([[1]], tf.zeros((1, 2, 2, 2)), [1], [2])
+        >>> round(float(loss[0]), 4)
+        1.3863
     """
     with tf.name_scope(name or "rnnt_loss"):
         logit_length = _as_numbers("logit_length", logit_length)

@@ -1,5 +1,9 @@
-"""The examples in the README and docs/. Each framework's tests run those that import it."""
+"""The examples in the manual and in docstrings. Each framework's tests run those that import it."""
 
+import contextlib
+import doctest
+import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -8,7 +12,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+# What an example imports first. Each has a test that asks for its programs.
+FIRST_IMPORTS = ("numpy", "torch", "mxnet", "jax", "tensorflow", "keras", "mindspore")
 
 
 def blocks(language):
@@ -18,7 +24,7 @@ def blocks(language):
 
 
 def programs(first_import):
-    """The whole programs, as opposed to fragments, that start by importing that module."""
+    """The programs that start by importing that module."""
     found = [
         pytest.param(block, id=page)
         for page, block in blocks("python")
@@ -30,3 +36,25 @@ def programs(first_import):
 
 def run(program, folder):
     subprocess.run([sys.executable, "-c", program], cwd=folder, check=True)
+
+
+def public_names(*modules):
+    """Their functions, and the classes that can be called in their place."""
+    found = {
+        f"{module}.{name}": getattr(imported, name)
+        for module in modules
+        for imported in [importlib.import_module(module)]
+        for name in imported.__all__
+    }
+    return [
+        pytest.param(value, id=name)
+        for name, value in found.items()
+        if inspect.isfunction(value) or (inspect.isclass(value) and re.search("Loss|CTC", name))
+    ]
+
+
+def run_docstring(function, folder):
+    test = doctest.DocTestParser().get_doctest(function.__doc__, {}, function.__name__, None, 0)
+    with contextlib.chdir(folder):
+        failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted and not failed

@@ -32,6 +32,16 @@ def ctc_align(
 
     Of several equally good paths it gives the one that is furthest along the target in every frame,
     so labels start and end as early as they can.
+
+    `scores` is (T, N, C), or (N, T, C) with `layout="NTC"`. The search is Viterbi's: the recursion
+    of the loss, with the maximum in place of the sum.
+
+    Examples:
+        >>> import numpy as np, alignloss
+        >>> logits = 9.0 * np.eye(3)[[0, 1, 1, 0, 2], None]
+        >>> alignment = alignloss.ctc_align(logits, [[1, 2]])
+        >>> [(span.label, span.start, span.end) for span in alignment.spans(0)]
+        [(1, 1, 3), (2, 4, 5)]
     """
     batch = arrays.batch_major(arrays.as_ctc_scores(scores, layout, targets), layout)
     labels = Labels(batch.shape, targets, input_lengths, target_lengths)
@@ -67,6 +77,16 @@ def rnnt_align(
 
     The arguments are those of `rnnt_loss`, or with `durations` those of `tdt_loss`. Ties are
     settled as in `lattice_align`, so labels come as early as they can.
+
+    `scores` is (N, T, U + 1, C), or for TDT (N, T, U + 1, C + D).
+
+    Examples:
+        >>> import numpy as np, alignloss
+        >>> logits = np.zeros((1, 4, 2, 2))
+        >>> logits[0, 2, 0, 1] = 5  # The label is likely in frame 2.
+        >>> alignment = alignloss.rnnt_align(logits, [[1]])
+        >>> alignment.start, alignment.end
+        (array([[2]]), array([[3]]))
     """
     batch = arrays.as_scores(scores, "NTUC", targets)
     labels = Labels(batch.shape, targets, input_lengths, target_lengths)
@@ -99,6 +119,12 @@ def ctc_posteriors(
     The arguments are those of `ctc_loss`, and the result is shaped and typed like `scores`. A used
     frame sums to 1, less the probability that a wildcard takes it. Padded frames, and samples with
     no alignment, are 0.
+
+    Examples:
+        >>> import numpy as np, alignloss
+        >>> posteriors = alignloss.ctc_posteriors(np.zeros((3, 1, 2)), [[1]])  # (T, N, C)
+        >>> (6 * posteriors[:, 0, 1]).round()  # How many of the six alignments take it.
+        array([3., 4., 3.])
     """
     array = arrays.as_ctc_scores(scores, layout, targets)
     batch = arrays.batch_major(array, layout)

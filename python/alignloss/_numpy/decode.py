@@ -20,6 +20,15 @@ def ctc_greedy_decode(
     """Each sample's best class per frame, with repeats merged and blanks dropped.
 
     Ties go to the lowest class. NaN in a used frame is a `ValueError`.
+
+    `scores` is (T, N, C), or (N, T, C) with `layout="NTC"`, and `input_lengths` is (N,). The result
+    is a list of N arrays of labels.
+
+    Examples:
+        >>> import numpy as np, alignloss
+        >>> scores = np.eye(3)[[1, 1, 0, 1, 2], None]
+        >>> alignloss.ctc_greedy_decode(scores)[0].tolist()
+        [1, 1, 2]
     """
     batch = arrays.batch_major(arrays.as_ctc_scores(scores, layout), layout)
     samples, frames, classes = batch.shape

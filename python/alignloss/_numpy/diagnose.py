@@ -44,6 +44,11 @@ def ctc_diagnose(
 
     The arguments are those of `ctc_loss`, and may be PyTorch tensors. A finding has the index
     `.sample`, and its `str()` gives the causes. Arrays of the wrong shape raise `ValueError`.
+
+    Examples:
+        >>> import numpy as np, alignloss
+        >>> print(*alignloss.ctc_diagnose(np.zeros((3, 1, 2)), [[1, 1, 1]]))  # (T, N, C)
+        sample 0 needs 5 frames (3 labels and 2 repeats) but has 3
     """
     targets = _from_tensors(targets)
     batch = arrays.batch_major(arrays.as_ctc_scores(_from_tensors(scores), layout, targets), layout)

@@ -20,6 +20,10 @@ def lattice_loss(
 ) -> tuple[Array, Array]:
     """-log of the summed weight of all paths from node (0, 0) to (input length, target length).
 
+    For each sample:
+
+        loss = -log Σ_paths exp(Σ_arcs score)
+
     Args:
         scores: (N, T, U + 1, A): the log-weight of each arc that leaves node (t, u), used as given.
         steps: A pairs (frames, labels). Arc a leads from (t, u) to (t + frames, u + labels), where
@@ -30,6 +34,12 @@ def lattice_loss(
     Returns:
         The (N,) losses, and each arc's occupancy: the share of the weight whose paths take it,
         which is minus the gradient. Both are float32, or float64 for float64 scores.
+
+    Examples:
+        >>> import numpy as np, alignloss
+        >>> loss, occupancy = alignloss.lattice_loss(np.zeros((1, 3, 2, 2)), [(1, 0), (0, 1)])
+        >>> np.exp(-loss).round()  # With weights of 1, it counts the paths.
+        array([3.])
     """
     return _solve(scores, steps, input_lengths, target_lengths, best_path=False)
 
@@ -48,9 +58,17 @@ def lattice_align(
     Returns:
         The (N,) log-weights of the best paths, and an array like `scores` that is 1 on their arcs
         and 0 elsewhere. A sample with no path gets `-inf` and only zeros.
+
+    Examples:
+        >>> import numpy as np, alignloss
+        >>> scores = np.zeros((1, 3, 2, 2))  # (N, T, U + 1, A)
+        >>> scores[0, 1, 0, 1] = 2
+        >>> log_weight, taken = alignloss.lattice_align(scores, [(1, 0), (0, 1)])
+        >>> log_weight, np.argwhere(taken[0]).tolist()
+        (array([2.]), [[0, 0, 0], [1, 0, 1], [1, 1, 0], [2, 1, 0]])
     """
     loss, taken = _solve(scores, steps, input_lengths, target_lengths, best_path=True)
-    return 0 - loss, taken
+    return 0 - loss, np.abs(taken, out=taken)  # Its zeros may have a sign.
 
 
 def _solve(

@@ -32,6 +32,11 @@ def ctc_loss(
 
     See Graves et al. (2006), "Connectionist Temporal Classification".
 
+    A path takes one class in each frame, and is an alignment if merging its repeats and dropping
+    its blanks leaves the target:
+
+        loss = -log Σ_alignments Π_t p(path[t] | frame t)
+
     Args:
         scores: (T, N, C), or (N, T, C) with `layout="NTC"`, in any floating type up to float64.
         targets: Padded (N, L), flat with `target_lengths`, or a list of N sequences.
@@ -45,6 +50,12 @@ def ctc_loss(
 
     Returns:
         (N,) in float32, or in float64 for float64 scores.
+
+    Examples:
+        >>> import numpy as np, alignloss
+        >>> logits = np.zeros((3, 1, 2))  # (T, N, C)
+        >>> alignloss.ctc_loss(logits, [[1]]).round(4)  # Six of the eight paths read "1".
+        array([0.2877])
     """
     call = _Call(
         _binding.CTC,
@@ -73,9 +84,22 @@ def ctc_loss_and_grad(
     wildcard: int | None = None,
     wildcard_log_prob: float = -0.7,
 ) -> tuple[Array, Array]:
-    """`ctc_loss`, and the gradient of its sum, shaped and typed like `scores`.
+    """`ctc_loss`, and the gradient of its sum.
 
-    `out` receives the gradient, and may be `scores` itself.
+    From logits, a frame's gradient is its softmax minus each class's occupancy. The other arguments
+    are those of `ctc_loss`.
+
+    Args:
+        out: Receives the gradient. If it is `scores` itself, the gradient takes no new memory.
+
+    Returns:
+        The (N,) losses, and a gradient that is shaped and typed like `scores`.
+
+    Examples:
+        >>> import numpy as np, alignloss
+        >>> loss, gradient = alignloss.ctc_loss_and_grad(np.zeros((1, 1, 2)), [[1]])
+        >>> gradient
+        array([[[ 0.5, -0.5]]])
     """
     call = _Call(
         _binding.CTC,
@@ -107,11 +131,22 @@ def rnnt_loss(
     See Graves (2012), "Sequence Transduction with Recurrent Neural Networks". The other arguments
     and the result are those of `ctc_loss`.
 
+    A blank moves on by one frame, and a label by one position:
+
+        alpha(t, u) = alpha(t - 1, u) p(blank | t - 1, u) + alpha(t, u - 1) p(label u | t, u - 1)
+        loss = -log alpha(T, U)
+
     Args:
         fastemit_lambda: FastEmit (Yu et al. 2021). Weighs the gradient of label arcs by
             1 + lambda. It changes the gradient only, never the loss.
         delay_penalty: Adds `delay_penalty * ((T - 1) / 2 - t)` to the log-probability of a label
             emitted in frame t (Kang et al. 2023). It changes both, and the loss may be negative.
+
+    Examples:
+        >>> import numpy as np, alignloss
+        >>> logits = np.zeros((1, 2, 2, 2))  # (N, T, U + 1, C)
+        >>> np.exp(-alignloss.rnnt_loss(logits, [[1]]))  # Two paths, each of three steps.
+        array([0.25])
     """
     return _Call(
         _binding.RNNT,
@@ -139,9 +174,21 @@ def rnnt_loss_and_grad(
     delay_penalty: float = 0.0,
     out: Array | None = None,
 ) -> tuple[Array, Array]:
-    """`rnnt_loss`, and the gradient of its sum, shaped and typed like `scores`.
+    """`rnnt_loss`, and the gradient of its sum. The other arguments are that function's.
 
-    `out` receives the gradient. Pass `scores` itself, and the gradient takes no new memory.
+    Args:
+        out: Receives the gradient. If it is `scores` itself, the gradient takes no new memory.
+
+    Returns:
+        The (N,) losses, and a gradient that is (N, T, U + 1, C) and typed like `scores`.
+
+    Examples:
+        >>> import numpy as np, alignloss
+        >>> logits = np.zeros((1, 1, 2, 2))
+        >>> loss, gradient = alignloss.rnnt_loss_and_grad(logits, [[1]], out=logits)
+        >>> logits[0, 0]  # The only path takes the label, and then the blank.
+        array([[ 0.5, -0.5],
+               [-0.5,  0.5]])
     """
     return _Call(
         _binding.RNNT,
@@ -175,10 +222,19 @@ def tdt_loss(
     See Xu et al. (2023), "Efficient Sequence Transduction by Jointly Predicting Tokens and
     Durations". The other arguments and the result are those of `rnnt_loss`.
 
+    Each step chooses a token and a number of frames to move on by, and has the probability
+    `p(token) p(duration) exp(-sigma)`. A path ends with a blank that lands exactly on frame T.
+
     Args:
         durations: The D ascending numbers of frames that the last D scores of a row stand for.
         blank: The blank's class among the C tokens. Negative counts from the last token.
         sigma: Subtracted from the log-probability of every arc, which favours long durations.
+
+    Examples:
+        >>> import numpy as np, alignloss
+        >>> logits = np.zeros((1, 3, 2, 4 + 3))
+        >>> alignloss.tdt_loss(logits, [[1]], durations=[0, 1, 2], sigma=0.05).round(4)
+        array([4.1557])
     """
     return _Call(
         _binding.TDT,
@@ -210,9 +266,20 @@ def tdt_loss_and_grad(
     delay_penalty: float = 0.0,
     out: Array | None = None,
 ) -> tuple[Array, Array]:
-    """`tdt_loss`, and the gradient of its sum, shaped and typed like `scores`.
+    """`tdt_loss`, and the gradient of its sum. The other arguments are that function's.
 
-    `out` receives the gradient. Pass `scores` itself, and the gradient takes no new memory.
+    Args:
+        out: Receives the gradient. If it is `scores` itself, the gradient takes no new memory.
+
+    Returns:
+        The (N,) losses, and a gradient that is (N, T, U + 1, C + D) and typed like `scores`.
+
+    Examples:
+        >>> import numpy as np, alignloss
+        >>> logits = np.zeros((1, 3, 2, 4 + 3))
+        >>> loss, gradient = alignloss.tdt_loss_and_grad(logits, [[1]], durations=[0, 1, 2])
+        >>> gradient.shape
+        (1, 3, 2, 7)
     """
     return _Call(
         _binding.TDT,

@@ -30,6 +30,13 @@ def maximum_path(value: ArrayLike, mask: ArrayLike, *, layout: str = "NLT") -> A
     Returns:
         An array shaped and typed like `value`, with 1 on the path and 0 elsewhere. A sample with no
         path gets only zeros, and one whose scores hold NaN or `+inf` gets NaN.
+
+    Examples:
+        >>> import numpy as np, alignloss
+        >>> value = np.array([[[1.0, 1, 0], [0, 0, 1]]])
+        >>> alignloss.maximum_path(value, np.ones_like(value))
+        array([[[1., 1., 0.],
+                [0., 0., 1.]]])
     """
     return search(value, mask, layout)
 

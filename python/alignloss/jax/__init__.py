@@ -47,6 +47,8 @@ def ctc_loss(
 ) -> jax.Array:
     """Replaces `optax.ctc_loss`.
 
+    See Graves et al. (2006), "Connectionist Temporal Classification".
+
     Args:
         logits: (N, T, C).
         logit_paddings: (N, T). 1 marks a frame to skip, which may lie anywhere, and 0 one to use.
@@ -57,6 +59,13 @@ def ctc_loss(
 
     Returns:
         (N,) in float32, or in float64 for float64 logits.
+
+    Examples:
+        >>> import jax.numpy as jnp, alignloss.jax
+        >>> labels = (jnp.array([[1]]), jnp.zeros((1, 1)))  # And their paddings.
+        >>> loss = alignloss.jax.ctc_loss(jnp.zeros((1, 3, 2)), jnp.zeros((1, 3)), *labels)
+        >>> round(loss.item(), 4)
+        0.2877
     """
     loss = Loss(_binding.CTC, _CTC_AXES, operator.index(blank_id))
     return _run(_of_paddings, loss, log_epsilon, logits, logit_paddings, labels, label_paddings)
@@ -76,6 +85,15 @@ def rnnt_loss(
 
     Paddings, labels and the result are as in `ctc_loss`, but no alignment costs `inf`.
     `fastemit_lambda` and `delay_penalty` are those of `alignloss.rnnt_loss`, and are static.
+
+    See Graves (2012), "Sequence Transduction with Recurrent Neural Networks".
+
+    Examples:
+        >>> import jax.numpy as jnp, alignloss.jax
+        >>> labels = (jnp.array([[1]]), jnp.zeros((1, 1)))  # And their paddings.
+        >>> loss = alignloss.jax.rnnt_loss(jnp.zeros((1, 2, 2, 2)), jnp.zeros((1, 2)), *labels)
+        >>> round(loss.item(), 4)
+        1.3863
     """
     options = (("fastemit_lambda", float(fastemit_lambda)), ("delay_penalty", float(delay_penalty)))
     loss = Loss(_binding.RNNT, _TRANSDUCER_AXES, operator.index(blank_id), options)
@@ -98,6 +116,17 @@ def tdt_loss(
 
     A row holds C tokens, among which `blank_id` counts, and then one score for each of `durations`.
     Those and `sigma` are as in `alignloss.tdt_loss`, and are static. The rest is as in `rnnt_loss`.
+
+    See Xu et al. (2023), "Efficient Sequence Transduction by Jointly Predicting Tokens and
+    Durations".
+
+    Examples:
+        >>> import jax.numpy as jnp, alignloss.jax
+        >>> labels = (jnp.array([[1]]), jnp.zeros((1, 1)))  # And their paddings.
+        >>> logits, paddings = jnp.zeros((1, 3, 2, 4 + 3)), jnp.zeros((1, 3))
+        >>> options = {"durations": [0, 1, 2], "sigma": 0.05}
+        >>> round(alignloss.jax.tdt_loss(logits, paddings, *labels, **options).item(), 4)
+        4.1557
     """
     options = (
         ("durations", _whole_numbers("durations", durations)),

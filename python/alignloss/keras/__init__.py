@@ -27,6 +27,8 @@ def ctc_loss(
 ) -> Any:
     """Replaces `keras.ops.ctc_loss`. Where our kernels cannot run, it warns and calls that.
 
+    See Graves et al. (2006), "Connectionist Temporal Classification".
+
     Args:
         target: Padded labels, (N, L).
         output: Logits, (N, T, C).
@@ -36,6 +38,13 @@ def ctc_loss(
 
     Returns:
         (N,) in float32, or in float64 for float64 logits.
+
+    Examples:
+        >>> import keras, alignloss.keras
+        >>> target, output = keras.ops.array([[1]]), keras.ops.zeros((1, 3, 2))
+        >>> lengths = keras.ops.array([1]), keras.ops.array([3])
+        >>> round(float(alignloss.keras.ctc_loss(target, output, *lengths)[0]), 4)
+        0.2877
     """
     arrays = (target, output, target_length, output_length)
     _check_arrays(
@@ -48,7 +57,16 @@ def ctc_loss(
 
 @keras.saving.register_keras_serializable("alignloss")
 class CTC(keras.losses.CTC):
-    """Replaces `keras.losses.CTC`. Class 0 is the blank and pads the labels; all frames count."""
+    """Replaces `keras.losses.CTC`. Class 0 is the blank and pads the labels; all frames count.
+
+    It takes padded labels (N, L), and logits (N, T, C).
+
+    Examples:
+        >>> import keras, alignloss.keras
+        >>> target, output = keras.ops.array([[1]]), keras.ops.zeros((1, 3, 2))
+        >>> round(float(alignloss.keras.CTC()(target, output)), 4)
+        0.2877
+    """
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         _check_arrays(y_true=y_true, y_pred=y_pred)

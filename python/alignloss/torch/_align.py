@@ -41,6 +41,16 @@ def forced_align(
 
     Returns each frame's class and its log-probability, both (N, T). Padded frames get -1 and 0; a
     sample with no alignment gets -1 and `-inf`, and a warning.
+
+    `log_probs` is (N, T, C), and `targets` is (N, L). CUDA tensors stay on their GPU, unless the
+    search would take more than 1 GiB there. The host waits once, to learn whether to warn.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> log_probs = (9.0 * torch.eye(3)[None, [0, 1, 1, 0, 2]]).log_softmax(-1)  # (N, T, C)
+        >>> path, scores = alignloss.torch.forced_align(log_probs, torch.tensor([[1, 2]]))
+        >>> path
+        tensor([[0, 1, 1, 0, 2]])
     """
     options = wildcard_options(wildcard, wildcard_log_prob, ArgumentError)
     labels = (targets, input_lengths, target_lengths)
@@ -110,6 +120,13 @@ def rnnt_align(
 
     The arguments are those of `rnnt_loss`, or with `durations` those of `tdt_loss`. The logits of a
     joiner that has been through `fuse` are never computed whole.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> logits = torch.zeros(1, 4, 2, 2)  # (N, T, U + 1, C)
+        >>> logits[0, 2, 0, 0] = 5  # The label is likely in frame 2.
+        >>> alignloss.torch.rnnt_align(logits, torch.tensor([[0]]), [4], [1]).start
+        tensor([[2]])
     """
     arguments.check_scores("logits", logits, (4,), "(N, T, U + 1, C)")
     given = (targets, logit_lengths, target_lengths)
@@ -146,7 +163,15 @@ class TokenSpan:
 def merge_tokens(tokens: Tensor, scores: Tensor, blank: int = 0) -> list[TokenSpan]:
     """Replaces `torchaudio.functional.merge_tokens`: a span for each run of one token.
 
-    Takes one sample of `forced_align`'s results. The blank and -1, for padding, get no span.
+    It takes one sample of `forced_align`'s results, both (T,). The blank gets no span, and nor does
+    -1, which marks padding.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> log_probs = (9.0 * torch.eye(3)[None, [0, 1, 1, 0, 2]]).log_softmax(-1)  # (N, T, C)
+        >>> path, scores = alignloss.torch.forced_align(log_probs, torch.tensor([[1, 2]]))
+        >>> [(x.token, x.start, x.end) for x in alignloss.torch.merge_tokens(path[0], scores[0])]
+        [(1, 1, 3), (2, 4, 5)]
     """
     if tokens.dim() != 1 or tokens.shape != scores.shape:
         raise ArgumentError(

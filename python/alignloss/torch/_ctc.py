@@ -43,13 +43,30 @@ def ctc_loss(
     wildcard: int | None = None,
     wildcard_log_prob: float = -0.7,
 ) -> Tensor:
-    """Replaces `torch.nn.functional.ctc_loss`. The loss is float32, or float64 for float64.
+    """Replaces `torch.nn.functional.ctc_loss`. `alignloss.ctc_loss` has the equation.
+
+    See Graves et al. (2006), "Connectionist Temporal Classification".
 
     Args:
+        log_probs: (T, N, C), or (T, C) for one sample.
+        targets: Padded (N, L), or the targets end to end.
+        input_lengths: (N,) frames used by each sample.
+        target_lengths: (N,) labels used by each sample.
+        reduction: "none", "sum", or "mean", which first divides each loss by its target's length.
+        zero_infinity: A sample with no alignment costs 0, not `inf`.
         from_logits: Applies log-softmax inside the loss, which is faster than doing it first.
         backend: On CUDA, "cudnn" uses cuDNN for the batches that it can take.
         wildcard: An integer of C or more that targets may hold. It is a label that matches any
             frame, with the log-probability `wildcard_log_prob`.
+
+    Returns:
+        One number, or (N,) with no reduction. It is float32, or float64 for float64 scores.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> logits = torch.zeros(3, 1, 2)  # (T, N, C)
+        >>> alignloss.torch.ctc_loss(logits, torch.tensor([[1]]), [3], [1], from_logits=True)
+        tensor(0.2877)
     """
     options = {
         "blank": blank,
@@ -92,7 +109,16 @@ def ctc_backend(
     from_logits: bool = False,
     backend: str = "cudnn",
 ) -> tuple[str, str]:
-    """The backend that `ctc_loss` trains with on these arguments, and the reason in words."""
+    """The backend that `ctc_loss` trains with on these arguments, and the reason in words.
+
+    They have the shapes of the loss's. It takes no `reduction`, `zero_infinity` or `wildcard`.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> logits = torch.zeros(3, 1, 2)  # (T, N, C)
+        >>> alignloss.torch.ctc_backend(logits, torch.tensor([[1]]), [3], [1], from_logits=True)
+        ('native', 'the scores are on the CPU')
+    """
     scores, labels = LOSS.batched(log_probs), (targets, input_lengths, target_lengths)
     arguments.check_labels(labels, batch_major(scores.shape), scores.is_cuda)
     options: dict[str, Any] = {"blank": blank, "from_logits": from_logits, "backend": backend}
@@ -102,7 +128,14 @@ def ctc_backend(
 
 
 class CTCLoss(torch.nn.Module):
-    """Replaces `torch.nn.CTCLoss`. See `ctc_loss`."""
+    """Replaces `torch.nn.CTCLoss`. See `ctc_loss`.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> logits = torch.zeros(3, 1, 2)  # (T, N, C)
+        >>> alignloss.torch.CTCLoss()(logits.log_softmax(-1), torch.tensor([[1]]), [3], [1])
+        tensor(0.2877)
+    """
 
     def __init__(
         self,

@@ -23,7 +23,17 @@ def lattice_loss(
     input_lengths: Lengths | None = None,
     target_lengths: Lengths | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`alignloss.lattice_loss` on the CPU or a GPU. Only the loss is differentiable."""
+    """`alignloss.lattice_loss` on the CPU or a GPU. Only the loss is differentiable.
+
+    It takes (N, T, U + 1, A) scores, and returns the (N,) losses and an occupancy like the scores.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> scores = torch.zeros(1, 3, 2, 2)
+        >>> loss, occupancy = alignloss.torch.lattice_loss(scores, [(1, 0), (0, 1)])
+        >>> loss.neg().exp().round()  # With weights of 1, it counts the paths.
+        tensor([3.])
+    """
     return _solve(scores, steps, (input_lengths, target_lengths), best_path=False)
 
 
@@ -33,7 +43,18 @@ def lattice_align(
     input_lengths: Lengths | None = None,
     target_lengths: Lengths | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`alignloss.lattice_align` on the CPU or a GPU. Only the log-weight is differentiable."""
+    """`alignloss.lattice_align` on the CPU or a GPU. Only the log-weight is differentiable.
+
+    It takes (N, T, U + 1, A) scores, and returns the (N,) log-weights and a mask like the scores.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> scores = torch.zeros(1, 3, 2, 2)
+        >>> scores[0, 1, 0, 1] = 2
+        >>> log_weight, taken = alignloss.torch.lattice_align(scores, [(1, 0), (0, 1)])
+        >>> log_weight, taken[0, :, 0, 1]
+        (tensor([2.]), tensor([0., 1., 0.]))
+    """
     loss, taken = _solve(scores, steps, (input_lengths, target_lengths), best_path=True)
     return 0 - loss, taken
 
@@ -92,7 +113,7 @@ def _compute(
     loss, occupancy = problem.new_loss(), scores.new_empty(scores.shape)
     minus_one = torch.full_like(loss, -1)
     problem.compute(GATHER | LATTICE | SCATTER, loss=loss, gradient=occupancy, scale=minus_one)
-    return loss, occupancy
+    return loss, occupancy.abs_() if best_path else occupancy  # Its zeros may have a sign.
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -18,6 +18,15 @@ def maximum_path(value: Tensor, mask: Tensor, *, layout: str = "NLT") -> Tensor:
     """`alignloss.maximum_path` on the CPU or a GPU. The result has no gradient.
 
     The host never waits for a GPU, so there a mask that is no rectangle gives its sample NaN.
+
+    `value`, `mask` and the result are (N, L, T) for L tokens and T frames, or (N, T, L) with
+    `layout="NTL"`. See Kim et al. (2020), "Glow-TTS".
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> value = torch.tensor([[[1.0, 1, 0], [0, 0, 1]]])
+        >>> alignloss.torch.maximum_path(value, torch.ones_like(value)).sum(2)  # The durations.
+        tensor([[2., 1.]])
     """
     arguments.check_scores("value", value, (3,), "(N, L, T) or (N, T, L)")
     arguments.check_tensor("mask", mask)

@@ -31,9 +31,30 @@ def rnnt_loss(
     fastemit_lambda: float = 0.0,
     delay_penalty: float = 0.0,
 ) -> Tensor:
-    """Replaces `torchaudio.functional.rnnt_loss`. The loss is float32, or float64 for float64.
+    """Replaces `torchaudio.functional.rnnt_loss`. `alignloss.rnnt_loss` has the equation.
 
-    The keyword-only options are those of `alignloss.rnnt_loss`. FastEmit changes only the gradient.
+    See Graves (2012), "Sequence Transduction with Recurrent Neural Networks".
+
+    Args:
+        logits: (N, T, U + 1, C).
+        targets: Padded (N, U).
+        logit_lengths: (N,) frames used by each sample.
+        target_lengths: (N,) labels used by each sample.
+        blank: The blank's class. Negative counts from the end.
+        clamp: If positive, clips the gradient to this size.
+        reduction: "none", "sum", or "mean" over the samples.
+        fused_log_softmax: False if `logits` are log-probabilities already.
+        fastemit_lambda: As in `alignloss.rnnt_loss`. It changes only the gradient.
+        delay_penalty: As in `alignloss.rnnt_loss`.
+
+    Returns:
+        One number, or (N,) with no reduction. It is float32, or float64 for float64 scores.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> logits = torch.zeros(1, 2, 2, 2)  # (N, T, U + 1, C)
+        >>> alignloss.torch.rnnt_loss(logits, torch.tensor([[0]]), [2], [1])
+        tensor(1.3863)
     """
     options = {
         "blank": blank,
@@ -46,7 +67,14 @@ def rnnt_loss(
 
 
 class RNNTLoss(torch.nn.Module):
-    """Replaces `torchaudio.transforms.RNNTLoss`. See `rnnt_loss`."""
+    """Replaces `torchaudio.transforms.RNNTLoss`. See `rnnt_loss`.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> logits = torch.zeros(1, 2, 2, 2)  # (N, T, U + 1, C)
+        >>> alignloss.torch.RNNTLoss(blank=0)(logits, torch.tensor([[1]]), [2], [1])
+        tensor(1.3863)
+    """
 
     def __init__(
         self,

@@ -38,13 +38,22 @@ def tdt_loss(
 ) -> Tensor:
     """The TDT loss of Xu et al. (2023). It is float32, or float64 for float64.
 
+    The targets, the lengths and the result are as in `rnnt_loss`.
+
     Args:
         logits: (N, T, U + 1, C + D): the C tokens, blank included, then one for each duration.
         durations: The D ascending numbers of frames that a step may move on by.
         blank: Counts among the tokens, so -1 is the last of them.
         sigma: Subtracted from every step's log-probability, which favours long ones.
         reduction: "none", "sum", or "mean" over the samples.
-        fastemit_lambda, delay_penalty: As in `rnnt_loss`. FastEmit leaves the durations alone.
+        fastemit_lambda: As in `rnnt_loss`. It leaves the durations' gradient alone.
+        delay_penalty: As in `rnnt_loss`.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> logits, targets = torch.zeros(1, 3, 2, 4 + 3), torch.tensor([[0]])
+        >>> alignloss.torch.tdt_loss(logits, targets, [3], [1], durations=[0, 1, 2], sigma=0.05)
+        tensor(4.1557)
     """
     options = {
         "blank": blank,
@@ -57,7 +66,14 @@ def tdt_loss(
 
 
 class TDTLoss(torch.nn.Module):
-    """See `tdt_loss`."""
+    """`tdt_loss` as a module.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> logits, targets = torch.zeros(1, 3, 2, 4 + 3), torch.tensor([[0]])
+        >>> alignloss.torch.TDTLoss([0, 1, 2], sigma=0.05)(logits, targets, [3], [1])
+        tensor(4.1557)
+    """
 
     def __init__(
         self,

@@ -29,6 +29,17 @@ def install() -> None:
     It also fuses the transducers' joiners, and CTC heads with more classes than inputs.
     Logits on a device where our kernels cannot run go to the original. What this version of
     transformers gives no way into is named in a warning, and left as it is.
+
+    Examples:
+        >>> import torch, alignloss.transformers
+        >>> alignloss.transformers.install()
+        >>> from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
+        >>> config = Wav2Vec2Config(vocab_size=99, hidden_size=48, num_hidden_layers=1)
+        >>> model = Wav2Vec2ForCTC(config)
+        >>> model(torch.randn(1, 8000), labels=torch.tensor([[7, 2]])).loss.backward()
+        >>> alignloss.torch.fuse_status(model).fused
+        1
+        >>> alignloss.transformers.uninstall()
     """
     if _patches:
         return
@@ -56,7 +67,13 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Restores transformers' own losses."""
+    """Restores transformers' own losses.
+
+    Examples:
+        >>> import alignloss.transformers
+        >>> alignloss.transformers.install()
+        >>> alignloss.transformers.uninstall()
+    """
     _patches.undo()
 
 

@@ -1,8 +1,11 @@
+import pkgutil
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
+import alignloss
 import documents
 from alignloss import paths
 
@@ -10,6 +13,28 @@ from alignloss import paths
 @pytest.mark.parametrize("program", documents.programs("numpy"))
 def test_example(program, tmp_path):
     documents.run(program, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "function",
+    documents.public_names("alignloss", "alignloss.reference", "alignloss.plot", "alignloss.paths"),
+)
+def test_docstring(function, tmp_path):
+    documents.run_docstring(function, tmp_path)
+
+
+def test_no_example_goes_unrun():
+    for page, block in documents.blocks("python"):
+        assert block.split()[0] == "import" and block.split()[1] in documents.FIRST_IMPORTS, page
+
+
+def test_the_reference_has_every_public_module():
+    pages = "".join(page.read_text() for page in documents.PAGES)
+    package = Path(alignloss.__file__).parent
+    public = {
+        x.name for x in pkgutil.iter_modules([package]) if not x.name.startswith(("_", "lib"))
+    }
+    assert public <= set(re.findall(r"^::: alignloss\.(\w+)$", pages, re.M))
 
 
 def test_the_c_example(tmp_path):

@@ -30,6 +30,14 @@ def fuse(module: Module) -> Module:
 
     Returns:
         The same module. Its parameters and its `state_dict` are unchanged.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> layer = alignloss.torch.fuse(torch.nn.Linear(8, 100))
+        >>> log_probs = layer(torch.randn(30, 1, 8)).log_softmax(-1)  # It takes no memory.
+        >>> alignloss.torch.ctc_loss(log_probs, torch.tensor([[7, 2]]), [30], [2]).backward()
+        >>> alignloss.torch.fuse_status(layer)
+        FuseStatus(fused=1, computed=0, needed_by=None)
     """
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(f"fuse takes a torch.nn.Module, not a {type(module).__name__}")
@@ -40,13 +48,32 @@ def fuse(module: Module) -> Module:
 
 
 def unfuse(module: Module) -> Module:
-    """Undoes `fuse`, and returns the same module."""
+    """Undoes `fuse`, and returns the same module.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> layer = alignloss.torch.fuse(torch.nn.Linear(8, 100))
+        >>> type(alignloss.torch.unfuse(layer)(torch.randn(30, 1, 8)))
+        <class 'torch.Tensor'>
+    """
     internals.remove_hooks(module, lambda hook: isinstance(hook, _Hook))
     return module
 
 
 def fuse_status(model: torch.nn.Module) -> FuseStatus:
-    """How often the fused modules in `model` have gone without their logits, and how often not."""
+    """How often the fused modules in `model` have gone without their logits, and how often not.
+
+    The result's `fused` counts the losses and alignments that ran without logits, `computed` the
+    times that logits were computed after all, and `needed_by` names the latest such use.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> layer = alignloss.torch.fuse(torch.nn.Linear(8, 100))
+        >>> with torch.no_grad():
+        ...     best = layer(torch.randn(30, 1, 8)).argmax(-1)
+        >>> alignloss.torch.fuse_status(layer)
+        FuseStatus(fused=0, computed=1, needed_by='argmax')
+    """
     found = [STATUSES[x] for x in model.modules() if x in STATUSES]
     needed_by = next((x.needed_by for x in found if x.needed_by), None)
     return FuseStatus(sum(x.fused for x in found), sum(x.computed for x in found), needed_by)

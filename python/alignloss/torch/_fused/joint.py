@@ -51,6 +51,8 @@ def joint_rnnt_loss(
 
     It runs eagerly. In a compiled model it is a break in the graph.
 
+    The targets, the lengths, the other options and the result are those of `rnnt_loss`.
+
     Args:
         joiner: Takes (N, t, 1, D) and (N, 1, U + 1, D), and returns (N, t, U + 1, C). It runs
             twice on each chunk, with the same random numbers and autocast state, and must give
@@ -59,6 +61,13 @@ def joint_rnnt_loss(
         predictor_out: (N, U + 1, D).
         splits: The frames in each chunk, which sum to T. By default a chunk's logits take 32 MiB
             on the CPU, and 512 MiB on a GPU.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> encoded, predicted = torch.randn(1, 2, 2), torch.zeros(1, 2, 2)
+        >>> labels = (torch.tensor([[0]]), [2], [1])
+        >>> alignloss.torch.joint_rnnt_loss(torch.mul, encoded, predicted, *labels)
+        tensor(1.3863)
     """
     arguments.check_reduction(reduction)
     check_sides(encoder_out, predictor_out)

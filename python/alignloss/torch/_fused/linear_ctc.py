@@ -40,10 +40,18 @@ def linear_ctc_loss(
 
     The logits are never held whole, and padded frames are never read.
 
+    The targets, the lengths, the other options and the result are those of `ctc_loss`.
+
     Args:
         hidden: (T, N, H), or (T, H) for one sample.
         weight: (C, H).
         bias: (C,), or None.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> hidden, weight = torch.randn(3, 1, 8), torch.zeros(2, 8)
+        >>> alignloss.torch.linear_ctc_loss(hidden, weight, None, torch.tensor([[1]]), [3], [1])
+        tensor(0.2877)
     """
     arguments.check_reduction(reduction)
     arguments.check_scores("hidden", hidden, (2, 3), "(T, N, H) or (T, H)")

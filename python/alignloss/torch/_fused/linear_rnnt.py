@@ -49,6 +49,8 @@ def linear_rnnt_loss(
 
     The logits are never held whole, and padding is never read.
 
+    The targets, the lengths, the other options and the result are those of `rnnt_loss`.
+
     Args:
         encoder_out: (N, T, H).
         predictor_out: (N, U + 1, H).
@@ -58,6 +60,13 @@ def linear_rnnt_loss(
         negative_slope: That of "leaky_relu".
         dropout: The share of hidden units to drop. It always applies, so pass 0 to evaluate.
         durations: Makes it `tdt_loss`, with `sigma`. The last rows of `weight` score them.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> encoded, predicted = torch.randn(1, 2, 8), torch.randn(1, 2, 8)
+        >>> weight, labels = torch.zeros(2, 8), (torch.tensor([[0]]), [2], [1])
+        >>> alignloss.torch.linear_rnnt_loss(encoded, predicted, weight, None, *labels)
+        tensor(1.3863)
     """
     arguments.check_reduction(reduction)
     inputs = {"encoder_out": encoder_out, "predictor_out": predictor_out}

@@ -29,8 +29,21 @@ _users: set[object] = set()  # Those who have asked for it: toolkits, and None f
 
 
 def install() -> None:
-    """Makes PyTorch's CTC loss, torchaudio's RNN-T loss and aligner, and the package
-    `monotonic_alignment_search` run alignloss."""
+    """Puts our code behind other packages' own names, for the whole process.
+
+    It serves PyTorch's CTC loss, torchaudio's RNN-T loss and aligner, and the package
+    `monotonic_alignment_search`. That includes modules that were made earlier. It misses a function
+    that was imported earlier under another name, as in `from torch import ctc_loss as loss`.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> alignloss.torch.install()
+        >>> log_probs = torch.zeros(1, 1, 2, requires_grad=True)  # (T, N, C)
+        >>> torch.nn.CTCLoss()(log_probs, torch.tensor([[1, 1]]), [1], [2]).backward()
+        >>> log_probs.grad  # There is no alignment, for which PyTorch's own loss gives NaN.
+        tensor([[[0., 0.]]])
+        >>> alignloss.torch.uninstall()
+    """
     install_for(None)
 
 
@@ -51,7 +64,16 @@ def install_for(user: object) -> None:
 
 
 def uninstall() -> None:
-    """Brings the originals back."""
+    """Brings the originals back.
+
+    Examples:
+        >>> import torch, alignloss.torch
+        >>> original = torch.ctc_loss
+        >>> alignloss.torch.install()
+        >>> alignloss.torch.uninstall()
+        >>> torch.ctc_loss is original
+        True
+    """
     _users.clear()
     while _originals:
         name, original = _originals.popitem()

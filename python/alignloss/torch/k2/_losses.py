@@ -37,6 +37,8 @@ def rnnt_loss(
 ) -> Tensor:
     """The transducer loss of logits (B, T, S + 1, C).
 
+    See Graves (2012), "Sequence Transduction with Recurrent Neural Networks".
+
     Args:
         symbols: (B, S). A symbol may be the blank.
         termination_symbol: The blank's class.
@@ -45,6 +47,12 @@ def rnnt_loss(
             it emits one symbol or the blank. In "constrained" a symbol also pays the next blank.
         delay_penalty: If positive, adds `delay_penalty * ((t_end - 1) / 2 - t)` to each symbol.
         reduction: "none", "sum", or "mean" over the batch.
+
+    Examples:
+        >>> import torch
+        >>> from alignloss.torch import k2
+        >>> k2.rnnt_loss(torch.zeros(1, 2, 2, 2), torch.tensor([[1]]), 0)
+        tensor(1.3863)
     """
     arguments.check_scores("logits", logits, (4,), "(B, T, S + 1, C)")
     samples, frames, positions, _ = logits.shape
@@ -71,6 +79,15 @@ def rnnt_loss_simple(
 
     With `return_grad` it returns `(loss, (px_grad, py_grad))`: the occupancy of each symbol,
     (B, S, T + 1) in the regular type and otherwise (B, S, T), and of each blank, (B, S + 1, T).
+
+    See Kuang et al. (2022), "Pruned RNN-T for fast, memory-efficient ASR training".
+
+    Examples:
+        >>> import torch
+        >>> from alignloss.torch import k2
+        >>> lm, am, symbols = torch.zeros(1, 2, 2), torch.zeros(1, 2, 2), torch.tensor([[1]])
+        >>> k2.rnnt_loss_simple(lm, am, symbols, 0)
+        tensor(1.3863)
     """
     options = (boundary, rnnt_type, delay_penalty, reduction, return_grad)
     return rnnt_loss_smoothed(lm, am, symbols, termination_symbol, 0.0, 0.0, *options)
@@ -92,6 +109,16 @@ def rnnt_loss_smoothed(
     """`rnnt_loss_simple`, with part of each arc's score from lm alone and part from am alone.
 
     The part of am is weighed by the mean of softmax(lm) over the whole batch, padding included.
+
+    lm is (B, S + 1, C), and am is (B, T, C).
+    See Kuang et al. (2022), "Pruned RNN-T for fast, memory-efficient ASR training".
+
+    Examples:
+        >>> import torch
+        >>> from alignloss.torch import k2
+        >>> lm, am, symbols = torch.zeros(1, 2, 2), torch.zeros(1, 2, 2), torch.tensor([[1]])
+        >>> k2.rnnt_loss_smoothed(lm, am, symbols, 0, lm_only_scale=0.25, am_only_scale=0)
+        tensor(1.3863)
     """
     arguments.check_scores("lm", lm, (3,), "(B, S + 1, C)")
     arguments.check_scores("am", am, (3,), "(B, T, C)")
@@ -138,6 +165,15 @@ def rnnt_loss_pruned(
     """`rnnt_loss` over the paths that stay within `ranges`, from logits (B, T, r, C).
 
     With `use_hat_loss`, class 0 is the blank, with a sigmoid of its own (Variani et al. 2020).
+
+    See Kuang et al. (2022), "Pruned RNN-T for fast, memory-efficient ASR training".
+
+    Examples:
+        >>> import torch
+        >>> from alignloss.torch import k2
+        >>> ranges = torch.tensor([[[0, 1], [0, 1]]])  # (B, T, r)
+        >>> k2.rnnt_loss_pruned(torch.zeros(1, 2, 2, 2), torch.tensor([[1]]), ranges, 0)
+        tensor(1.3863)
     """
     arguments.check_scores("logits", logits, (4,), "(B, T, s_range, C)")
     samples, frames, width, classes = logits.shape

@@ -23,6 +23,17 @@ def get_rnnt_prune_ranges(
 
     r is `s_range`, cut to S + 1. In the regular type it is raised, with a warning, where a sample
     has too many symbols for its frames. To learn that, the host waits once for a GPU.
+
+    `px_grad` and `py_grad` are the occupancies that `rnnt_loss_simple` returns.
+    See Kuang et al. (2022), "Pruned RNN-T for fast, memory-efficient ASR training".
+
+    Examples:
+        >>> import torch
+        >>> from alignloss.torch import k2
+        >>> lm, am, symbols = torch.zeros(1, 2, 2), torch.zeros(1, 2, 2), torch.tensor([[1]])
+        >>> _, occupancies = k2.rnnt_loss_simple(lm, am, symbols, 0, return_grad=True)
+        >>> k2.get_rnnt_prune_ranges(*occupancies, torch.tensor([[0, 0, 1, 2]]), s_range=2).tolist()
+        [[[0, 1], [0, 1]]]
     """
     arguments.check_scores("px_grad", px_grad, (3,), "(B, S, T + 1) or (B, S, T)")
     arguments.check_scores("py_grad", py_grad, (3,), "(B, S + 1, T)")
@@ -66,7 +77,15 @@ def get_rnnt_prune_ranges(
 
 
 def do_rnnt_pruning(am: Tensor, lm: Tensor, ranges: Tensor) -> tuple[Tensor, Tensor]:
-    """The joiner's inputs at `ranges`, each (B, T, r, H), from am (B, T, H), lm (B, S + 1, H)."""
+    """The joiner's inputs at `ranges`, each (B, T, r, H), from am (B, T, H), lm (B, S + 1, H).
+
+    Examples:
+        >>> import torch
+        >>> from alignloss.torch import k2
+        >>> am, lm = torch.zeros(1, 2, 1), torch.tensor([[[10.0], [11], [12]]])
+        >>> k2.do_rnnt_pruning(am, lm, torch.tensor([[[0, 1], [1, 2]]]))[1].flatten()
+        tensor([10., 11., 11., 12.])
+    """
     arguments.check_scores("am", am, (3,), "(B, T, H)")
     arguments.check_scores("lm", lm, (3,), "(B, S + 1, H)")
     if len(am) != len(lm):

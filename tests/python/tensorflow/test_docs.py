@@ -1,0 +1,20 @@
+import pytest
+
+import documents
+
+
+@pytest.mark.parametrize("program", documents.programs("tensorflow"))
+def test_example(program, tmp_path):
+    documents.run(program, tmp_path)
+
+
+@pytest.mark.parametrize("program", documents.programs("keras"))
+def test_keras_example(program, tmp_path):
+    documents.run(program, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "function", documents.public_names("alignloss.tensorflow", "alignloss.keras")
+)
+def test_docstring(function, tmp_path):
+    documents.run_docstring(function, tmp_path)

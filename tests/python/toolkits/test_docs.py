@@ -1,0 +1,11 @@
+import pytest
+
+import documents
+
+
+@pytest.mark.parametrize(
+    "function",
+    documents.public_names("alignloss.nemo", "alignloss.espnet", "alignloss.speechbrain"),
+)
+def test_docstring(function, tmp_path):
+    documents.run_docstring(function, tmp_path)
