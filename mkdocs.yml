@@ -7,6 +7,7 @@ exclude_docs: |
   site.py
   __pycache__/
 
+extra_css: [site.css]
 theme:
   name: material
   font: false
@@ -32,7 +33,7 @@ plugins:
           options:
             docstring_options: { warn_missing_types: false, returns_multiple_items: false, returns_named_value: false }
             docstring_section_style: list
-            filters: public
+            filters: ["!^_"]
             line_length: 88
             members_order: __all__
             merge_init_into_class: true

@@ -154,6 +154,7 @@ class Call {
   }
 
   void check_alignment() {
+    if (p_.kind >= ALIGNLOSS_RNNT) return check_best_path();
     if (p_.kind != ALIGNLOSS_CTC) return;
     size_t bytes = 0;
     CHECK(alignloss_align_workspace_size(&p_, &bytes) == ALIGNLOSS_OK);
@@ -177,6 +178,30 @@ class Call {
   }
 
  private:
+  void check_best_path() {
+    alignloss_problem p = p_;
+    p.best_path = 1, p.zero_infinity = 0;
+    const size_t real = bytes_of(real_type()), width = p.positions - 1, labels = p.samples * width;
+    Guarded loss(p.samples * real), frames(2 * labels * 8), log_probs(labels * real),
+        occupancy(p.samples * p.frames * p.positions * real);
+    alignloss_buffers buffers{};
+    CHECK(alignloss_workspace_size(&p, &buffers.workspace_bytes) == ALIGNLOSS_OK);
+    Guarded workspace(buffers.workspace_bytes, choose_.below(64));
+    buffers.workspace = workspace.data();
+    buffers.loss = loss.data(), buffers.occupancy = occupancy.data();
+    buffers.label_frames = frames.data<int64_t>(), buffers.label_log_probs = log_probs.data();
+    CHECK(alignloss_compute(&p, ALIGNLOSS_LOSS, &buffers) == ALIGNLOSS_OK);
+    for (int n = 0; n < p.samples; ++n) {
+      const double log_prob = -read(real_type(), loss.data(), n);
+      if (is_tame_) CHECK(is_near(log_prob, solve(n).best_log_prob, loss_tolerance(n)));
+      const int64_t *starts = buffers.label_frames + n * width, *ends = starts + labels;
+      for (int64_t u = 0; std::isfinite(log_prob) && u < target_lengths_.wide[n]; ++u) {
+        CHECK(starts[u] >= (u ? starts[u - 1] : 0) && ends[u] > starts[u] &&
+              ends[u] <= input_lengths_.wide[n]);
+      }
+    }
+  }
+
   int real_type() const { return p_.dtype == ALIGNLOSS_FLOAT64 ? p_.dtype : ALIGNLOSS_FLOAT32; }
   int tokens() const { return p_.classes - durations_.size(); }
   int blank() const { return (p_.blank + tokens()) % tokens(); }

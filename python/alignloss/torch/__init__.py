@@ -1,4 +1,4 @@
-"""Drop-ins for PyTorch's CTC loss and torchaudio's RNN-T loss and aligner."""
+"""Drop-ins for PyTorch's and torchaudio's losses, the fused losses, and the best paths."""
 
 from .. import _frameworks
 

@@ -17,6 +17,7 @@ from ._autograd.internals import never_compiled
 from ._autograd.torchscript import traceable
 from ._core import arguments
 from ._core.arguments import Lengths
+from ._core.devices import is_on_usable_gpu
 from ._core.errors import ArgumentError, translated
 from ._core.integers import as_array
 from ._core.problem import Problem
@@ -90,14 +91,14 @@ def best_paths(
         frame_counts, counts = (x if isinstance(x, list) else x.cpu() for x in lengths)
         return Problem(CTC, scores, (targets.cpu(), frame_counts, counts), **options)
 
-    is_on_gpu = by_frame.is_cuda and samples * frames <= _MOST_GPU_BYTES // 16
+    is_on_gpu = is_on_usable_gpu(by_frame) and samples * frames <= _MOST_GPU_BYTES // 16
     if is_on_gpu:
         problem = Problem(CTC, by_frame, (targets, lengths[0], lengths[1]), **options)
     if not is_on_gpu or problem.align_workspace_size() > _MOST_GPU_BYTES:
         problem = on_host(by_frame.cpu())
     path, scores, totals = problem.frame_paths(frames)
     totals = totals.cpu()
-    if by_frame.is_cuda and totals.isnan().any():  # It may be a bad label's, which has an error.
+    if is_on_gpu and totals.isnan().any():  # It may be a bad label's, which has an error.
         on_host(by_frame).validate()
     return (
         path.to(log_probs.device, torch.int32 if targets.dtype == torch.int32 else torch.int64),

@@ -9,6 +9,7 @@ from .._binding import MONOTONIC, check_sizes
 from .._numpy import monotonic
 from ._autograd.operators import declare
 from ._core import arguments
+from ._core.devices import is_on_usable_gpu
 from ._core.errors import ArgumentError, translated
 from ._core.integers import as_array, without_targets
 from ._core.problem import Problem
@@ -38,7 +39,7 @@ def maximum_path(value: Tensor, mask: Tensor, *, layout: str = "NLT") -> Tensor:
 
 
 def _search(value: Tensor, mask: Tensor, layout: str) -> Tensor:
-    if value.is_cuda and value.numel():
+    if is_on_usable_gpu(value) and value.numel():
         return _search_on_gpu(value, mask, layout)
     with translated():
         path = monotonic.search(as_array(value), as_array(mask), layout, torch.get_num_threads())

@@ -20,6 +20,7 @@ class Search {
       : problem_(problem),
         vectors_(divide_up(problem.positions, kWidth)),
         best_(arena.take<V>(vectors_)),
+        below_(arena.take<V>(kMostBlockTiles * kTile)),
         moves_(arena.take<Bits<V>>(divide_up(problem.frames, kTile) * vectors_)) {}
 
   void align(int64_t n, const alignloss_alignment& out) {
@@ -52,7 +53,8 @@ class Search {
     constexpr int kBlock = kAlongFrames ? kMostBlockTiles * kTile : kTile;
     const int64_t vectors = divide_up(tokens_, kWidth);
     std::fill_n(best_, vectors, splat(kNever));
-    V below[kBlock], faults{};
+    V* const below = below_;
+    V faults{};
     for (int64_t begin = 0; begin < frames_; begin += kBlock) {
       stop_if_interrupted(begin / kBlock);
       const int64_t end = std::min(begin + kBlock, frames_);
@@ -115,6 +117,7 @@ class Search {
   const Problem& problem_;
   int64_t vectors_, frames_ = 0, tokens_ = 0;
   V* best_;
+  V* below_;        // For each frame of a block, what the vector of tokens before had.
   Bits<V>* moves_;  // Bit f is set if the best way into that frame of a tile changes token.
   const Score* scores_ = nullptr;
 };

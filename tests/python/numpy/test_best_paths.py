@@ -1,9 +1,14 @@
+import functools
+
 import numpy as np
 import pytest
 
 import alignloss
 import best_paths
-from alignloss import _warnings
+import conformance
+import devices
+from alignloss import _binding, _warnings
+from alignloss._numpy import arrays
 from best_paths import DURATIONS, RNNT, STEPS
 
 REALS = [np.float32, np.float64]
@@ -98,3 +103,39 @@ def test_maximum_path_of_small_shapes(shape):
 def test_maximum_path_names_bad_arguments(change, message):
     with pytest.raises(ValueError, match=message):
         alignloss.maximum_path(**{"value": np.ones((1, 2, 3)), "mask": np.ones((1, 2, 3))} | change)
+
+
+@pytest.mark.parametrize("order", devices.ORDERS)
+@pytest.mark.parametrize("has_wildcard", [False, True])
+def test_the_shim_aligns_logits_as_the_cpu_does(monkeypatch, order, has_wildcard):
+    case = conformance.random_case("ctc", 3, 90, 7, 40, ragged=True)
+    case.scores[2, 1, 3] = np.nan
+    case.targets[:, 5] = 7 if has_wildcard else 1
+    batch = (case.scores, case.targets, case.input_lengths, case.target_lengths)
+    expected = alignloss.ctc_align(*batch, layout="NTC", wildcard=7)
+    on_shim = functools.partial(
+        arrays.describe, cuda=True, stream=devices.shim().reset(order).stream
+    )
+    monkeypatch.setattr(arrays, "describe", on_shim)
+    found = alignloss.ctc_align(*batch, layout="NTC", wildcard=7)
+    assert found.path[0].min() >= 0 and np.isnan(found.log_prob[2])
+    np.testing.assert_array_equal(found.path, expected.path)
+    np.testing.assert_allclose(found.frame_log_probs, expected.frame_log_probs, 1e-6, 1e-6)
+    np.testing.assert_allclose(found.log_prob, expected.log_prob, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "outputs", "message"),
+    [
+        ({"best_path": 1}, {}, "best_path does not apply to CTC"),
+        ({"kind": _binding.RNNT, "best_path": 1, "delay_penalty": 1}, {}, "takes no delay_penalty"),
+        ({"kind": _binding.RNNT}, {"label_frames": 8, "label_log_probs": 8}, "with best_path"),
+        ({"kind": _binding.RNNT, "best_path": 1}, {"label_frames": 8}, "come together"),
+        ({"kind": _binding.MONOTONIC}, {}, "a node has just one score"),
+        ({"kind": _binding.MONOTONIC, "shape": (0, 1, 1, 1)}, {}, "only to alignloss_align"),
+    ],
+)
+def test_the_c_interface_names_a_misused_option(options, outputs, message):
+    problem = devices.empty_problem(**{"cuda": False, "shape": (0, 1, 1, 2)} | options)
+    with pytest.raises(ValueError, match=message):
+        problem.compute(_binding.GATHER | _binding.LATTICE, **outputs)

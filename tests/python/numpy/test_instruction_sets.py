@@ -23,7 +23,7 @@ def test_kernels_on(name, monkeypatch):
     ):
         pytest.skip(report.stderr.strip())
     assert f"instruction set: {name}" in report.stdout
-    subjects = ("kernels", "accuracy", "kernel_options", "cpu_kernels", "align")
+    subjects = ("kernels", "accuracy", "kernel_options", "cpu_kernels", "align", "best_paths")
     files = [Path(__file__).with_name(f"test_{subject}.py") for subject in subjects]
     command = [sys.executable, "-m", "pytest", "-q", "-k", "not shim", *files]
     assert subprocess.run(command).returncode == 0

@@ -107,6 +107,23 @@ def test_an_input_too_long_for_a_gpu_goes_to_the_cpu(monkeypatch, most_bytes, is
     assert problem.call_args.kwargs.get("cuda", False) == is_on_gpu
 
 
+def test_a_gpu_that_our_kernels_cannot_serve_is_left_for_the_cpu(monkeypatch):
+    scores, targets = torch.randn(1, 5, 9), torch.tensor([[1, 2]])
+
+    def searches():
+        mask = torch.ones_like(scores)
+        return alignloss.torch.forced_align(scores, targets), alignloss.torch.maximum_path(
+            scores, mask
+        )
+
+    expected = searches()
+    stand_in_gpu.all_but(monkeypatch)
+    monkeypatch.setattr("alignloss.torch._core.devices._obstacle", lambda index: "it is too old")
+    with mock.patch.object(_binding, "Problem", wraps=_binding.Problem) as problem:
+        torch.testing.assert_close(searches(), expected)
+    assert not any(call.kwargs.get("cuda") for call in problem.call_args_list)
+
+
 def speech_like(dtype=torch.float32):
     """Sums so large that float32 rounds them, as a model's log-likelihoods are."""
     torch.manual_seed(0)

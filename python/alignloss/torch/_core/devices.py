@@ -16,6 +16,11 @@ def is_served(tensor: Tensor) -> bool:
     return tensor.is_cpu or (tensor.is_cuda and _serves_gpu(tensor.device.index))
 
 
+def is_on_usable_gpu(tensor: Tensor) -> bool:
+    """With no warning, for the searches that can go to the CPU instead."""
+    return tensor.is_cuda and not _obstacle(tensor.device.index)
+
+
 @constant_while_compiling
 def _serves_gpu(index: int) -> bool:
     if obstacle := _obstacle(index):
