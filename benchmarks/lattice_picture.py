@@ -65,7 +65,7 @@ def main() -> None:
 
     figure, (top, bottom) = plt.subplots(2, figsize=(9, 7), sharex=True, layout="constrained")
     options = {"origin": "lower", "aspect": "auto", "interpolation": "nearest"}
-    powers = occupancy[0].sum(2).log10().clamp(min=-40).T
+    powers = occupancy[0].sum(2).log10().clamp(min=-24).T
     figure.colorbar(
         top.imshow(powers, cmap="magma_r", **options), label="occupancy, as a power of 10"
     )

@@ -24,7 +24,7 @@ def figure(value: Any) -> str:
     """With no more digits than a shared machine can repeat."""
     if not isinstance(value, float):
         return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
-    if 0 < value < 0.005:
+    if 0 < value < 0.015:
         return re.sub(r"e-0", "e-", f"{value:.1e}")
     return f"{value:,.0f}" if value >= 9.95 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
 

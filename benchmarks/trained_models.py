@@ -60,6 +60,6 @@ def parakeet(device: torch.device) -> tuple[str, Model]:
         ),
     }
     (samples, longest, width), positions = encoded.shape, predicted.shape[1]
-    size = models.Size(samples, longest, positions - 1, width, len(weight))
+    size = models.Size(samples, longest, positions - 1, width, len(weight), "relu", _DROPOUT)
     logit_bytes = 4 * samples * longest * positions * len(weight)
     return str(size), Model(inputs, losses, None, logit_bytes, int(labels[1] @ (labels[2] + 1)))
