@@ -40,8 +40,8 @@ _PERHAPS_SPOKEN = re.compile(
     r"|\([^()]*\)|\*\w[^*]*\*",
     re.MULTILINE,
 )
-# A dash or an ellipsis ends a word too. Each word keeps the space that follows it.
-_WORD = re.compile(r"\S+?(?:\s+|$|(?<=--|\.\.)(?=\w)|(?<=[\u2013\u2014\u2026])(?=\w))")
+# A dash, an ellipsis or a name's colon ends a word too. Each keeps the space that follows it.
+_WORD = re.compile(r"\S+?(?:\s+|$|(?:(?<=--|\.\.|[^\W\d]:)|(?<=[\u2013\u2014\u2026]))(?=\w))")
 _HIDDEN = "\0"
 
 

@@ -42,13 +42,9 @@ class TransducerModel(Model):
         # Decoding runs the encoder, whose output is caught on the way.
         outputs: list[Tensor] = []
         with self.network.encoder_projector.register_forward_hook(lambda *x: outputs.append(x[-1])):
-            decoded = (
-                self.network.generate(**self.inputs(samples), max_new_tokens=most_steps)
-                .sequences[0]
-                .tolist()
-            )
+            decoded = self.network.generate(**self.inputs(samples), max_new_tokens=most_steps)
         encoded = outputs[0][0, :frames]
-        spoken = [label for label in decoded if label != self.blank]
+        spoken = [label for label in decoded.sequences[0].tolist() if label != self.blank]
         heard = self.tokenizer.decode(spoken, skip_special_tokens=True, group_tokens=False)
         return functools.partial(self._place, encoded, heard.split(), len(samples) / self.rate)
 
@@ -106,10 +102,7 @@ class TransducerModel(Model):
         starts += (np.arange(len(starts)) - first) / (after - first)
         ends[:-1] = np.minimum(ends[:-1], starts[1:])
         clock = np.minimum(np.arange(len(encoded) + 1) * self.frame_samples / self.rate, seconds)
-        return [
-            *(np.interp(x, range(len(clock)), clock) for x in (starts, ends)),
-            log_probs,
-        ]
+        return [*(np.interp(x, range(len(clock)), clock) for x in (starts, ends)), log_probs]
 
 
 def _compare(pieces: list[Piece], heard: list[str]) -> tuple[dict[int, str], list[tuple[int, int]]]:

@@ -132,6 +132,11 @@ def test_tags_and_marks_keep_their_text_and_move_no_word(mark, capsys):
     assert "warning" not in capsys.readouterr().err
 
 
+def test_a_name_needs_no_space_after_it():
+    words = align(f"BEN:{TEXT}")
+    assert words[0]["text"] == "BEN:" and times_of(words) == times_of(align(TEXT))
+
+
 def test_what_only_looks_like_a_tag_is_timed():
     words = align("HE WAS NOT: AN (ILL-DISPOSED) *YOUNG* MAN")
     assert times_of(words) == times_of(align(TEXT))
