@@ -330,7 +330,9 @@ def test_nemotron_gets_a_loss(name):
     assert (fuse_status(model).fused, fuse_status(model).computed) == (1, 0)
 
 
-def test_trainer_keeps_a_transducer_fused_under_autocast(tmp_path):
+def test_trainer_keeps_a_transducer_fused_under_autocast(tmp_path, monkeypatch):
+    # oneDNN's LSTM, which is the model's predictor, has no bfloat16 on a CPU without AVX-512.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     model, batch = transducer_and_batch("ParakeetForTDT")
     samples = [{key: value[n] for key, value in batch.items()} for n in range(3)]
     arguments = transformers.TrainingArguments(
