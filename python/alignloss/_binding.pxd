@@ -129,7 +129,7 @@ cdef extern from *:
 
     /* Once Python is exiting, taking its lock ends a daemon thread by pthread_exit, and unwinding
        through a framework's C++ frames would abort the process. So the thread stops here. */
-    static inline void take_gil(void* state) {
+    __attribute__((unused)) static inline void take_gil(void* state) {
       pthread_cleanup_push(sleep_forever, NULL);
       PyEval_RestoreThread(state);
       pthread_cleanup_pop(0);

@@ -181,6 +181,10 @@ def test_the_second_derivative_of_ctc():
 
 
 @both
+@pytest.mark.skipif(
+    not hasattr(torch._C._autograd, "_get_current_graph_task_keep_graph"),
+    reason="this PyTorch does not say whether another backward pass may follow",
+)
 def test_a_loss_that_is_kept_does_not_keep_the_logits(make):
     model = make()
     fuse(model.head)
@@ -369,7 +373,7 @@ def test_tracers_and_transforms_see_the_plain_module(make):
     expected_gradient = gradient(*sides)
     fuse(model.head)
     torch.testing.assert_close(gradient(*sides), expected_gradient)
-    torch.export.save(torch.export.export(model.head, sides), stored := io.BytesIO())
+    torch.export.save(torch.export.export(model.head, sides, strict=False), stored := io.BytesIO())
     for captured in (torch.export.load(stored).module(), torch.jit.trace(model.head, sides)):
         torch.testing.assert_close(captured(*sides), expected)
 

@@ -146,7 +146,8 @@ def test_the_original_raises_its_own_errors(change):
 
 def compiled(function):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend="aot_eager")
+    # PyTorch 2.4 cannot compile one of its own functions directly.
+    return torch.compile(lambda *x, **y: function(*x, **y), fullgraph=True, backend="aot_eager")
 
 
 ROUTES = {

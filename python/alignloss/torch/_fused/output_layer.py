@@ -20,7 +20,7 @@ _FEWEST_ROWS = 256  # A shorter product spends its time reading the weight.
 def check_layer(inputs: dict[str, Tensor], weight: Tensor, bias: Tensor | None) -> torch.dtype:
     """Returns the type that `torch.nn.functional.linear` would multiply in, autocast included."""
     for name, tensor in {**inputs, "weight": weight, "bias": bias}.items():
-        if hasattr(tensor, "full_tensor"):
+        if type(tensor).__name__ == "DTensor":
             raise ArgumentError(
                 f"{name} is a DTensor. Under FSDP, call the layer after alignloss.torch.fuse, "
                 'or pass its full_tensor(grad_placements=[Partial("avg")] * mesh.ndim). Without '
