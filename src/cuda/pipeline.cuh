@@ -140,6 +140,9 @@ class Pipeline : public CudaBackend {
                 [](const auto& stages) { stages.enqueue(); });
   }
 
+ protected:
+  mutable SelfCheck self_check_;
+
  private:
   template <typename Body>
   static auto with_stages(const Problem& problem, Pass pass, const alignloss_buffers& buffers,
@@ -150,8 +153,6 @@ class Pipeline : public CudaBackend {
       return body(Stages<Score, Lattice<RealOf<Score>>>(problem, pass, buffers));
     });
   }
-
-  mutable SelfCheck self_check_;
 };
 
 }  // namespace alignloss::cuda

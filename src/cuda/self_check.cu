@@ -46,13 +46,142 @@ double weight_at(int64_t i) { return i % 7 - 3; }
 // With this many bytes for each token, a row takes several warps in every type.
 constexpr int kWideSpacing = 1200;
 
+// These find their best paths in Backend::align, and take a frame for each label.
+bool has_frame_paths(int32_t kind) { return kind == ALIGNLOSS_CTC || kind == ALIGNLOSS_MONOTONIC; }
+
+// An array on the host, and its twin on the device.
+template <typename Element>
+class Mirrored : public std::vector<Element> {
+ public:
+  Mirrored(size_t count, void* stream, Element fill = {})
+      : std::vector<Element>(count, fill), stream_(static_cast<cudaStream_t>(stream)) {
+    void* memory;
+    check(cudaMalloc(&memory, bytes()));
+    twin_.reset(memory);
+  }
+
+  Element* on_device() const { return static_cast<Element*>(twin_.get()); }
+
+  Element* upload() const {
+    check(cudaMemcpyAsync(on_device(), this->data(), bytes(), cudaMemcpyHostToDevice, stream_));
+    return on_device();
+  }
+
+  void download() {
+    check(cudaMemcpyAsync(this->data(), on_device(), bytes(), cudaMemcpyDeviceToHost, stream_));
+    check(cudaStreamSynchronize(stream_));
+  }
+
+ private:
+  size_t bytes() const { return this->size() * sizeof(Element); }
+
+  cudaStream_t stream_;
+  std::unique_ptr<void, cudaError_t (*)(void*)> twin_{nullptr, cudaFree};
+};
+
+Problem describe_example(const KnownAnswer& answer, const Problem& first_use) {
+  Problem p{};
+  p.kind = answer.kind, p.dtype = first_use.dtype;
+  p.device = ALIGNLOSS_CUDA, p.backend = first_use.backend, p.stream = first_use.stream;
+  p.is_transducer = answer.spec.is_transducer;
+  p.best_path = first_use.best_path && !has_frame_paths(p.kind);
+  p.samples = kSamples, p.classes = kClasses, p.max_target_length = kLabels;
+  p.frames = p.chunk_frames = has_frame_paths(p.kind) ? 70 : 6;
+  p.positions = p.is_transducer ? kLabels + 1 : 1;
+  p.target_lengths.data = kTargetLengths;
+  answer.add_options(p);
+  p.tokens = p.classes;
+  p.score_strides = {p.frames * p.positions * p.classes, p.positions * p.classes, p.classes};
+  answer.spec.resolve(p);
+  return p;
+}
+
+std::vector<int32_t> example_labels(int spacing) {
+  std::vector<int32_t> labels(kSamples * kLabels);
+  for (size_t i = 0; i < labels.size(); ++i) labels[i] = label_at(i) * spacing;
+  return labels;
+}
+
+// Spread out, the example has masked classes between its tokens, and its rows are stored from last
+// to first under a map. Its answer is the same.
+template <typename Score>
+Figures compute_example(const Backend& backend, Problem p, bool is_spread) {
+  const int64_t classes = p.classes, tokens = p.tokens, nodes = p.nodes();
+  const int spacing = is_spread && tokens ? kWideSpacing / sizeof(Score) : 1;
+  p.classes += tokens * (spacing - 1), p.tokens *= spacing;
+  p.score_strides = {p.frames * p.positions * p.classes, p.positions * p.classes, p.classes};
+  Mirrored<int64_t> row_nodes(nodes, p.stream);
+  for (int64_t i = 0; i < nodes; ++i) row_nodes[i] = is_spread ? nodes - 1 - i : i;
+  if (is_spread) p.row_nodes = row_nodes.upload(), p.rows = nodes;
+  const auto place_of = [&](int64_t i) {
+    const int64_t c = i % classes;
+    return row_nodes[i / classes] * p.classes + c + std::min(c, tokens) * (spacing - 1);
+  };
+
+  Mirrored<Score> rows(nodes * p.classes, p.stream, Score(-INFINITY));
+  for (int64_t i = 0; i < nodes * classes; ++i) rows[place_of(i)] = Score(score_at(i));
+  const std::vector<int32_t> labels = example_labels(spacing);
+  p.targets.data = labels.data();
+  Mirrored<RealOf<Score>> losses(kSamples, p.stream);
+  const Mirrored<char> workspace(backend.workspace_size(p, {ALIGNLOSS_LOSS_AND_GRADIENT, false}),
+                                 p.stream);
+  alignloss_buffers buffers{};
+  buffers.loss = losses.on_device(), buffers.workspace = workspace.on_device();
+  p.scores = buffers.gradient = rows.upload();
+  buffers.gradient_strides = p.score_strides;
+  backend.compute(p, ALIGNLOSS_LOSS_AND_GRADIENT, buffers);
+
+  rows.download(), losses.download();
+  Figures found{double{losses[0]} + losses[1], 0};
+  for (int64_t i = 0; i < nodes * classes; ++i) {
+    found.checksum += weight_at(i) * RealOf<Score>(rows[place_of(i)]);
+  }
+  return found;
+}
+
+template <typename Score>
+Figures align_example(const Backend& backend, Problem p) {
+  Mirrored<Score> rows(p.nodes() * p.classes, p.stream);
+  for (size_t i = 0; i < rows.size(); ++i) rows[i] = Score(score_at(i));
+  const std::vector<int32_t> labels = example_labels(1);
+  p.scores = rows.upload(), p.targets.data = labels.data();
+  Mirrored<int64_t> path(kSamples * p.frames, p.stream);
+  Mirrored<RealOf<Score>> terms(path.size(), p.stream), totals(kSamples, p.stream);
+  const Mirrored<char> workspace(backend.align(p, nullptr), p.stream);
+  const alignloss_alignment out{path.on_device(), terms.on_device(), totals.on_device(),
+                                workspace.on_device(), workspace.size()};
+  backend.align(p, &out);
+
+  path.download(), totals.download();
+  Figures found{-double{totals[0]} - totals[1], 0};
+  for (size_t i = 0; i < path.size(); ++i) found.checksum += weight_at(i) * path[i];
+  return found;
+}
+
+void judge(const KnownAnswer& answer, const Problem& first_use, int device, Figures found) {
+  const Figures known = first_use.best_path ? answer.best_path : answer.all_paths;
+  const bool uses_cudnn = first_use.backend == ALIGNLOSS_CUDNN;
+  // Room for the rounding of a 16-bit gradient, or of cuDNN's lattice.
+  const double slack = first_use.score_bytes() == 2 ? 0.1 : uses_cudnn ? 0.02 : 1e-3;
+  if (std::abs(found.loss - known.loss) < slack &&
+      std::abs(found.checksum - known.checksum) < slack) {
+    return;
+  }
+  fail(ALIGNLOSS_FAILED, "the CUDA kernels of ", answer.spec.name, " fail their self check on GPU ",
+       device, ": a known example", first_use.best_path ? "'s best path" : "", " has loss ",
+       known.loss, " and checksum ", known.checksum, ", but they give ", found.loss, " and ",
+       found.checksum, uses_cudnn ? " with the cuDNN backend" : "",
+       ". Please report this, with the output of `python -m alignloss check`. "
+       "ALIGNLOSS_SKIP_SELF_CHECK=1 skips the check");
+}
+
 }  // namespace
 
 void SelfCheck::precede(const Problem& problem) {
   if (is_checking) return;
   int device;
   check(cudaGetDevice(&device));
-  const std::tuple family(device, problem.dtype, problem.backend);
+  const std::tuple family(device, problem.dtype, problem.backend, problem.best_path != 0);
   const auto has_passed = [&] {
     const std::lock_guard<std::mutex> lock(mutex_);
     return passed_.count(family) > 0;
@@ -60,86 +189,18 @@ void SelfCheck::precede(const Problem& problem) {
   if (has_passed() || is_skipped() || is_capturing(problem.stream)) return;
   // Not under the lock: this waits for the stream, which may be waiting for another thread's call.
   with_score_type(problem.dtype, [&](auto score) {
-    for (const bool is_spread : {false, true}) run<decltype(score)>(problem, device, is_spread);
+    using Score = decltype(score);
+    const CheckingScope scope;
+    const Problem example = describe_example(answer_, problem);
+    if (problem.best_path && has_frame_paths(example.kind)) {
+      return judge(answer_, problem, device, align_example<Score>(backend_, example));
+    }
+    for (const bool is_spread : {false, true}) {
+      judge(answer_, problem, device, compute_example<Score>(backend_, example, is_spread));
+    }
   });
   const std::lock_guard<std::mutex> lock(mutex_);
   passed_.insert(family);
-}
-
-template <typename Score>
-void SelfCheck::run(const Problem& first_use, int device, bool is_spread) const {
-  const CheckingScope scope;
-  Problem p{};
-  p.kind = answer_.kind, p.dtype = first_use.dtype;
-  p.device = ALIGNLOSS_CUDA, p.backend = first_use.backend, p.stream = first_use.stream;
-  p.is_transducer = answer_.spec.is_transducer;
-  p.samples = kSamples, p.classes = kClasses, p.max_target_length = kLabels;
-  p.frames = p.chunk_frames = p.is_transducer ? 6 : 70;
-  p.positions = p.is_transducer ? kLabels + 1 : 1;
-  answer_.add_options(p);
-  p.tokens = p.classes;
-  answer_.spec.resolve(p);
-
-  // Spread out, the example has masked classes between its tokens, and its rows are stored from
-  // last to first under a map. Its answer is the same.
-  const int64_t classes = p.classes, tokens = p.tokens, nodes = p.nodes();
-  const int spacing = is_spread && tokens ? kWideSpacing / sizeof(Score) : 1;
-  p.classes += tokens * (spacing - 1), p.tokens *= spacing;
-  p.score_strides = {p.frames * p.positions * p.classes, p.positions * p.classes, p.classes};
-  std::vector<int64_t> row_nodes(nodes);
-  for (int64_t i = 0; i < nodes; ++i) row_nodes[i] = is_spread ? nodes - 1 - i : i;
-  const auto place_of = [&](int64_t i) {
-    const int64_t c = i % classes;
-    return row_nodes[i / classes] * p.classes + c + std::min(c, tokens) * (spacing - 1);
-  };
-
-  std::vector<Score> scores(nodes * p.classes, Score(-INFINITY));
-  for (int64_t i = 0; i < nodes * classes; ++i) scores[place_of(i)] = Score(score_at(i));
-  int32_t labels[kSamples * kLabels];
-  for (int i = 0; i < kSamples * kLabels; ++i) labels[i] = label_at(i) * spacing;
-  p.targets.data = labels, p.target_lengths.data = kTargetLengths;
-
-  RealOf<Score> losses[kSamples];
-  const size_t score_bytes = scores.size() * sizeof(Score);
-  const size_t map_bytes = nodes * sizeof(int64_t);
-  const auto allocate = [](size_t bytes) {
-    void* memory;
-    check(cudaMalloc(&memory, bytes));
-    return std::unique_ptr<void, cudaError_t (*)(void*)>(memory, cudaFree);
-  };
-  const auto rows = allocate(score_bytes), loss = allocate(sizeof losses),
-             map = allocate(map_bytes);
-  if (is_spread) p.row_nodes = static_cast<int64_t*>(map.get()), p.rows = nodes;
-  const auto workspace = allocate(backend_.workspace_size(p, {ALIGNLOSS_LOSS_AND_GRADIENT, false}));
-  alignloss_buffers buffers{};
-  buffers.loss = loss.get(), buffers.workspace = workspace.get();
-  p.scores = buffers.gradient = rows.get();
-  buffers.gradient_strides = p.score_strides;
-
-  const auto stream = static_cast<cudaStream_t>(p.stream);
-  check(cudaMemcpyAsync(rows.get(), scores.data(), score_bytes, cudaMemcpyHostToDevice, stream));
-  check(cudaMemcpyAsync(map.get(), row_nodes.data(), map_bytes, cudaMemcpyHostToDevice, stream));
-  backend_.compute(p, ALIGNLOSS_LOSS_AND_GRADIENT, buffers);
-  check(cudaMemcpyAsync(scores.data(), rows.get(), score_bytes, cudaMemcpyDeviceToHost, stream));
-  check(cudaMemcpyAsync(losses, loss.get(), sizeof losses, cudaMemcpyDeviceToHost, stream));
-  check(cudaStreamSynchronize(stream));
-
-  double checksum = 0;
-  for (int64_t i = 0; i < nodes * classes; ++i) {
-    checksum += weight_at(i) * RealOf<Score>(scores[place_of(i)]);
-  }
-  const double total = double{losses[0]} + losses[1];
-  // Room for the rounding of a 16-bit gradient, or of cuDNN's lattice.
-  const double slack = sizeof(Score) == 2 ? 0.1 : p.backend == ALIGNLOSS_CUDNN ? 0.02 : 1e-3;
-  if (std::abs(total - answer_.loss) < slack && std::abs(checksum - answer_.checksum) < slack) {
-    return;
-  }
-  fail(ALIGNLOSS_FAILED, "the CUDA kernels of ", answer_.spec.name,
-       " fail their self check on GPU ", device, ": a known example has loss ", answer_.loss,
-       " and gradient checksum ", answer_.checksum, ", but they give ", total, " and ", checksum,
-       p.backend == ALIGNLOSS_CUDNN ? " with the cuDNN backend" : "",
-       ". Please report this, with the output of `python -m alignloss check`. "
-       "ALIGNLOSS_SKIP_SELF_CHECK=1 skips the check");
 }
 
 }  // namespace alignloss::cuda

@@ -11,13 +11,17 @@
 
 namespace alignloss::cuda {
 
+struct Figures {
+  double loss;      // Summed over the batch.
+  double checksum;  // A weighted sum of the gradient, or of alignloss_align's paths.
+};
+
 // For the batch that self_check.cu makes up. tests/python/numpy/test_cuda_self_check.py derives
-// both figures from the reference.
+// the figures.
 struct KnownAnswer {
   alignloss_kind kind;
   const Spec& spec;
-  double loss;      // Summed over the batch.
-  double checksum;  // A weighted sum of the gradient.
+  Figures all_paths, best_path;
   void (*add_options)(Problem&) = [](Problem&) {};
 };
 
@@ -29,14 +33,17 @@ class SelfCheck {
   // Checks the kernels that `problem` needs, unless that is done or a graph is being captured.
   void precede(const Problem& problem);
 
- private:
-  template <typename Score>
-  void run(const Problem& first_use, int device, bool is_spread) const;
+  // The same, for those of Backend::align.
+  void precede_alignment(Problem problem) {
+    problem.best_path = true;
+    precede(problem);
+  }
 
+ private:
   const Backend& backend_;
   const KnownAnswer answer_;
   std::mutex mutex_;
-  std::set<std::tuple<int, int32_t, int32_t>> passed_;  // Device, dtype and backend.
+  std::set<std::tuple<int, int32_t, int32_t, bool>> passed_;  // Device, dtype, backend, best path.
 };
 
 }  // namespace alignloss::cuda

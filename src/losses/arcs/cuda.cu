@@ -22,7 +22,7 @@ void add_example_options(Problem& problem) {
 template <>
 const Backend& backend_of(ArcLattice) {
   static const Pipeline<ArcsLattice> backend(
-      {ALIGNLOSS_ARCS, ArcLattice::kSpec, -5.005810, 2.406756, add_example_options});
+      {ALIGNLOSS_ARCS, ArcLattice::kSpec, {-5.005810, 2.406756}, {1.375, -2}, add_example_options});
   return backend;
 }
 

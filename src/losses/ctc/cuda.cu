@@ -65,6 +65,7 @@ struct CtcBackend final : Pipeline<CtcLattice> {
     buffers.workspace = arena.take<char>(workspace_size(problem, {ALIGNLOSS_GATHER, true}));
     const FramePathScratch scratch(problem, arena);
     if (!out) return arena.bytes_needed();
+    self_check_.precede_alignment(problem);
     compute(problem, ALIGNLOSS_GATHER, buffers);
     with_score_type(problem.dtype, [&](auto score) {
       using Real = RealOf<decltype(score)>;
@@ -80,7 +81,8 @@ struct CtcBackend final : Pipeline<CtcLattice> {
 
 template <>
 const Backend& backend_of(Ctc) {
-  static const CtcBackend backend({ALIGNLOSS_CTC, Ctc::kSpec, 295.668660, 9.151527});
+  static const CtcBackend backend(
+      {ALIGNLOSS_CTC, Ctc::kSpec, {295.668660, 9.151527}, {323.084804, 78}});
   return backend;
 }
 

@@ -1,6 +1,7 @@
 // The monotonic search on CUDA, straight from the scores.
 #include "cuda/backend.h"
 #include "cuda/lattice/frame_path.cuh"
+#include "cuda/self_check.h"
 #include "cuda/upload.h"
 #include "losses/monotonic/spec.h"
 
@@ -35,25 +36,37 @@ __global__ void __launch_bounds__(kMostLatticeThreads, 1)
   write_frame_path<RealOf<Score>>(problem, tokens, sample, sample.labels + 1, scratch, out);
 }
 
-struct Search final : MonotonicBackend {
+class Search final : public MonotonicBackend {
+ public:
+  explicit Search(const KnownAnswer& answer) : self_check_(*this, answer) {}
+
+  void prepare(const Problem& problem) const override { self_check_.precede_alignment(problem); }
+
   size_t align(const Problem& problem, const alignloss_alignment* out) const override {
     Arena arena(out ? out->workspace : nullptr);
     const IntegerUpload upload(problem, arena);
     const FramePathScratch scratch(problem, arena);
+    if (!out) return arena.bytes_needed();
+    prepare(problem);
     with_score_type(problem.dtype, [&](auto score) {
-      if (!out) return;
       launch(monotonic_path<decltype(score)>, problem.samples, lattice_threads(problem),
              problem.stream, upload.enqueue(), scratch, *out);
     });
     return arena.bytes_needed();
   }
+
+ private:
+  mutable SelfCheck self_check_;
 };
+
+void add_example_options(Problem& problem) { problem.classes = 1; }
 
 }  // namespace
 
 template <>
 const Backend& backend_of(Monotonic) {
-  static const Search backend;
+  static const Search backend(
+      {ALIGNLOSS_MONOTONIC, Monotonic::kSpec, {}, {19.25, 127}, add_example_options});
   return backend;
 }
 

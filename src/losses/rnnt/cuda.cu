@@ -34,7 +34,8 @@ class RnntLattice {
 
 template <>
 const Backend& backend_of(Rnnt) {
-  static const Pipeline<RnntLattice> backend({ALIGNLOSS_RNNT, Rnnt::kSpec, 115.403313, 11.971454});
+  static const Pipeline<RnntLattice> backend(
+      {ALIGNLOSS_RNNT, Rnnt::kSpec, {115.403313, 11.971454}, {120.628015, 13.058357}});
   return backend;
 }
 

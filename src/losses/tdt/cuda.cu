@@ -20,8 +20,11 @@ void add_example_options(Problem& problem) {
 
 template <>
 const Backend& backend_of(Tdt) {
-  static const Pipeline<TdtLattice> backend(
-      {ALIGNLOSS_TDT, Tdt::kSpec, 125.570813, 9.596115, add_example_options});
+  static const Pipeline<TdtLattice> backend({ALIGNLOSS_TDT,
+                                             Tdt::kSpec,
+                                             {125.570813, 9.596115},
+                                             {129.758180, 6.629653},
+                                             add_example_options});
   return backend;
 }
 

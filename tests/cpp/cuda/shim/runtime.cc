@@ -49,12 +49,14 @@ const bool has_planted_first_fault = (shim_set_fault(std::getenv("CUDA_SHIM_FAUL
 
 }  // namespace
 
-bool shim::has_wrong_shuffle = false, shim::has_no_row_barrier = false;
+bool shim::has_wrong_shuffle = false, shim::has_no_row_barrier = false,
+     shim::has_idle_kernels = false;
 
 void shim_set_fault(const char* name) {
   fault = name ? name : "";
   shim::has_wrong_shuffle = fault == "wrong shuffle";
   shim::has_no_row_barrier = fault == "no row barrier";
+  shim::has_idle_kernels = fault == "idle kernels";
 }
 
 void shim_set_device(int device) { current_device = device; }

@@ -113,7 +113,7 @@ bool launch(dim3 blocks, dim3 threads, void* stream, const std::function<void()>
     return fail("invalid launch configuration");
   }
   ++launches;
-  if (!runs_kernels) return true;
+  if (!runs_kernels || has_idle_kernels) return true;
   std::vector<size_t> indices(size_t{blocks.x} * blocks.y);
   std::iota(indices.begin(), indices.end(), 0);
   if (order == SHIM_DESCENDING) std::reverse(indices.begin(), indices.end());

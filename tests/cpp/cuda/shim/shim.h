@@ -25,8 +25,8 @@ SHIM_API void shim_set_order(shim_order order);
 SHIM_API void shim_expect_stream(void* stream, bool is_capturing);
 
 // Plants "no driver", "old driver", "no device", "no kernel image", "wrong shuffle", "no row
-// barrier" or "waiting is forbidden". Null or "" mends it. A process starts with the one that
-// CUDA_SHIM_FAULT names.
+// barrier", "idle kernels" or "waiting is forbidden". Null or "" mends it. A process starts with
+// the one that CUDA_SHIM_FAULT names.
 SHIM_API void shim_set_fault(const char* name);
 
 // How many kernels have been launched. Unless `runs_kernels`, later launches do nothing else.
@@ -42,7 +42,7 @@ SHIM_API void shim_set_device_memory(void* pages, size_t bytes);
 
 namespace shim {
 
-SHIM_API extern bool has_wrong_shuffle, has_no_row_barrier;
+SHIM_API extern bool has_wrong_shuffle, has_no_row_barrier, has_idle_kernels;
 
 SHIM_API bool is_on_device(const void* memory, size_t bytes);
 
