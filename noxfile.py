@@ -30,7 +30,7 @@ FRAMEWORKS = {
     "torch": [
         *("torch==2.13.0", "numpy>=2", "matplotlib", "scipy", "soundfile"),
         *("transformers", "accelerate", KERAS, "monotonic-alignment-search"),
-        *("av", "librosa", "num2words", "praatio", "pysubs2"),
+        *("av", "langcodes", "librosa", "num2words", "praatio", "pysubs2"),
     ],
     "jax": ["jax==0.10.2", "optax==0.2.9", "flatbuffers", KERAS],
     "tensorflow": ["tensorflow==2.22.0"],

@@ -29,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--language",
         metavar="CODE",
-        help="the language to spell numbers in, such as de (en with the default model)",
+        help="the recording's language, such as de, for spelling numbers and for a model with "
+        "weights for each language (en with the default model)",
     )
     parser.add_argument(
         "--cues",

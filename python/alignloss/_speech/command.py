@@ -15,6 +15,7 @@ from .audio import TooLong, read_audio
 from .ctc import CtcModel
 from .formats import Result, clock
 from .jobs import Job, folder_jobs, single_job
+from .language import require_language
 from .model import Model
 from .timing import Timing, time_words
 from .transcript import read_transcript
@@ -46,6 +47,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def load_model(options: argparse.Namespace) -> Model:
+    if options.language:
+        require_language(options.language)
     transformers.logging.set_verbosity_error()
     config = transformers.AutoConfig.from_pretrained(options.model)
     architecture = (config.architectures or ["model with no head"])[0]

@@ -15,6 +15,7 @@ import transformers
 from torch import Tensor
 
 from .audio import Samples
+from .language import choose_adapter
 from .spelling import Speller, Spelling
 
 WILDCARD_CONFIDENCE = 0.5
@@ -54,7 +55,14 @@ class Model(abc.ABC):
         blank = getattr(config, "blank_token_id", None)
         self.blank: int = config.pad_token_id if blank is None else blank
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        self.speller = Speller(self.tokenizer, config.vocab_size, self.blank, language)
+        classes, self._adapter = config.vocab_size, None
+        # A model such as MMS has a vocabulary and an adapter for each language.
+        if getattr(self.tokenizer, "target_lang", None) and len(self.tokenizer.vocab) > 1:
+            self._adapter = choose_adapter(language, self.tokenizer.vocab)
+            self.tokenizer.set_target_lang(self._adapter)
+            vocabulary = self.tokenizer.vocab[self._adapter]
+            classes, self.blank = len(vocabulary), vocabulary[self.tokenizer.pad_token]
+        self.speller = Speller(self.tokenizer, classes, self.blank, language)
 
     @abc.abstractmethod
     def hear(self, samples: Samples, labels: set[int]) -> Place:
@@ -68,7 +76,10 @@ class Model(abc.ABC):
     def network(self) -> Any:
         architecture = getattr(transformers, self.config.architectures[0])
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        return architecture.from_pretrained(self._name).to(device, torch.float32).eval()
+        network = architecture.from_pretrained(self._name)
+        if self._adapter:
+            network.load_adapter(self._adapter)
+        return network.to(device, torch.float32).eval()
 
     @functools.cached_property
     def frame_samples(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from num2words import num2words
 
+from .language import language_of_numbers
 from .transcript import is_speakable
 
 # Four digits may be a year, and a leading zero, a point or a comma can be read in several ways.
@@ -23,15 +24,7 @@ class Spelling(NamedTuple):
 
 class Speller:
     def __init__(self, tokenizer: Any, classes: int, blank: int, language: str | None) -> None:
-        if language is not None:
-            try:
-                num2words(1, lang=language)
-            except NotImplementedError:
-                raise ValueError(
-                    f"numbers cannot be spelled in the language {language!r}. Give a code such as "
-                    "de, or leave --language out"
-                ) from None
-        self._tokenizer, self._language = tokenizer, language
+        self._tokenizer, self._language = tokenizer, language and language_of_numbers(language)
         self.separator: int | None = tokenizer.get_vocab().get(
             getattr(tokenizer, "word_delimiter_token", None)
         )

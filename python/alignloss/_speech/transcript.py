@@ -12,6 +12,8 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from .language import shortest_code
+
 _LANGUAGES_OF_CP1252 = (
     "ca",
     "da",
@@ -75,7 +77,7 @@ def read_text(path: Path, language: str | None = "en") -> str:
     except UnicodeDecodeError:
         text = data.decode("cp1252", "replace")
         # Nothing in a file tells Windows-1252 from the code page of another alphabet.
-        if (language or "")[:2] not in _LANGUAGES_OF_CP1252 or "\ufffd" in text:
+        if shortest_code(language or "und") not in _LANGUAGES_OF_CP1252 or "\ufffd" in text:
             raise ValueError(f"{path} is not plain text in Unicode: save it in UTF-8") from None
     if "\0" in text.rstrip("\0") or path.suffix.lower() in _DOCUMENTS.split():
         raise ValueError(f"{path} is not plain text: save it as a .txt file in UTF-8")

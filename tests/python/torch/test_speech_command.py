@@ -20,6 +20,7 @@ from praatio import textgrid
 import conformance
 import speech_files
 from alignloss._speech import DEFAULT_MODEL, command, ctc, picture
+from alignloss._speech.spelling import Speller
 from speech_files import RECORDING, SAMPLES, TEXT, align, times_of
 
 LIBRIVOX = conformance.FIXTURES / "librivox"
@@ -95,11 +96,26 @@ def test_spelling(model, said, letters):
     assert (spelling and "".join(map(model.speller.name, spelling.labels))) == letters
 
 
-def test_numbers_are_spelled_in_the_language(monkeypatch):
+@pytest.mark.parametrize(
+    ("language", "letters"),
+    [
+        *[(code, "SIEBZIG") for code in ("de", "deu", "ger", "DE", "de-AT")],
+        ("fr", "SOIXANTE|DIX"),
+        ("fr-CH", "SEPTANTE"),
+        ("est", None),  # Estonian, which num2words lacks, and would take for Spanish.
+    ],
+)
+def test_numbers_are_spelled_in_the_language(model, language, letters):
+    speller = Speller(model.tokenizer, model.config.vocab_size, model.blank, language)
+    spelling = speller.spell("70")
+    assert (spelling and "".join(map(speller.name, spelling.labels))) == letters
+
+
+@pytest.mark.parametrize("code", ["xx", "estonian", "1"])
+def test_what_is_no_language_is_refused(code, monkeypatch):
     monkeypatch.undo()
-    speller = command.load_model(argparse.Namespace(model=DEFAULT_MODEL, language="de")).speller
-    assert "".join(map(speller.name, speller.spell("12").labels)) == "ZWOLF"
-    assert "in the language 'xx'" in speech_files.command("a", "b", "c.json", "--language", "xx")
+    message = speech_files.command("a", "b", "c.json", "--language", code)
+    assert f"'{code}' is not a language's code" in message
 
 
 @pytest.mark.parametrize(

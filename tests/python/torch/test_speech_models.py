@@ -1,10 +1,13 @@
 """`alignloss align` with the other families of models, tiny and untrained, and with Parakeet."""
 
+import json
 import os
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
+import safetensors.torch
 import soundfile
 import tokenizers
 import torch
@@ -76,6 +79,57 @@ def test_each_family_gives_every_word_a_time_of_its_own(name, monkeypatch):
     times = np.array(times_of(words))
     assert (np.diff(times.ravel()) >= 0).all() and (np.diff(times) > 0).all()
     assert times.min() >= 0 and times.max() <= 2.99
+
+
+ALPHABETS = {
+    "eng": "ab",
+    "deu": "ab\u00e4\u00df",
+    "srp-script_latin": "c",
+    "srp-script_cyrillic": "\u0446",
+}
+
+
+def save_model_with_adapters():
+    """Each language's adapter hears nothing but the last letter of its alphabet."""
+    vocabularies = {
+        name: {x: i for i, x in enumerate(["<s>", "</s>", "<unk>", "|", *letters, "<pad>"])}
+        for name, letters in ALPHABETS.items()
+    }
+    for name, vocabulary in reversed(vocabularies.items()):
+        sizes = {"vocab_size": len(vocabulary), "pad_token_id": len(vocabulary) - 1}
+        adapters = {"adapter_attn_dim": 2, "do_stable_layer_norm": True, "conv_dim": [4] * 7}
+        model = transformers.Wav2Vec2ForCTC(
+            transformers.Wav2Vec2Config(**sizes | adapters | ENCODER)
+        )
+        model.lm_head.bias.data[-2] = 20
+        model.save_pretrained("model")
+        safetensors.torch.save_file(model._get_adapters(), f"model/adapter.{name}.safetensors")
+    Path("vocab.json").write_text(json.dumps(vocabularies))
+    transformers.Wav2Vec2CTCTokenizer("vocab.json", target_lang="eng").save_pretrained("model")
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained("model")
+    return "--model", "model", "--no-end-wildcards"
+
+
+@pytest.mark.parametrize(
+    ("language", "text"),
+    [("en", "b"), ("de", "\u00df"), ("deu", "\u00df"), ("srp-script_cyrillic", "\u0446")],
+)
+def test_the_language_chooses_the_adapter(language, text):
+    [word] = align(text, "out.json", *save_model_with_adapters(), "--language", language)
+    assert word["confidence"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "name one with --language"),
+        (["--language", "fr"], "no weights for the language 'fr'"),
+        (["--language", "sr"], "give srp-script_cyrillic or srp-script_latin"),
+    ],
+)
+def test_no_adapter_is_guessed(options, message):
+    with pytest.raises(ValueError, match=message):
+        align("b", "out.json", *save_model_with_adapters(), *options)
 
 
 def test_a_transducers_limit_comes_before_its_weights():
