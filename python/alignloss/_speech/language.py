@@ -16,7 +16,7 @@ def require_language(code: str) -> None:
 
 def shortest_code(code: str) -> str:
     """`de` for `deu` and `de-AT`. A code's first two letters will not do: `est` is not Spanish."""
-    return langcodes.standardize_tag(_first_part(code), macro=True)
+    return str(langcodes.standardize_tag(_first_part(code), macro=True))
 
 
 def language_of_numbers(code: str) -> str | None:

@@ -14,6 +14,7 @@ from .transcript import is_speakable
 
 # Four digits may be a year, and a leading zero, a point or a comma can be read in several ways.
 _PLAIN_NUMBER = re.compile(r"([^\w$£€.,+-]*)(0|[1-9]\d{0,2}|[1-9]\d{4,14})([^\w%°$£€]*)")
+_WORD_START = "\u2581"
 _APOSTROPHES = re.compile("[`\u00b4\u2018\u2019\u02bc]")
 
 
@@ -25,11 +26,16 @@ class Spelling(NamedTuple):
 class Speller:
     def __init__(self, tokenizer: Any, classes: int, blank: int, language: str | None) -> None:
         self._tokenizer, self._language = tokenizer, language and language_of_numbers(language)
-        self.separator: int | None = tokenizer.get_vocab().get(
+        vocabulary = tokenizer.get_vocab()
+        self.separator: int | None = vocabulary.get(
             getattr(tokenizer, "word_delimiter_token", None)
         )
+        self._word_start: int | None = vocabulary.get(_WORD_START)
         reserved = {blank, tokenizer.unk_token_id, *tokenizer.all_special_ids} - {self.separator}
         self._labels = set(range(classes)) - reserved
+        # A model that has both cases would take capitals for an abbreviation.
+        letters = [name for name, x in vocabulary.items() if x in self._labels and name.isalpha()]
+        self._cases = (str.lower, str.casefold) if any(map(str.islower, letters)) else (str.upper,)
         self.spell = functools.cache(self._spell)
 
     def name(self, label: int) -> str:
@@ -49,7 +55,7 @@ class Speller:
         unaccented = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", bare))
         typed = said.strip("'") if self.separator is not None else said
         for text in (typed, bare, unaccented):
-            for cased in (text, text.lower(), text.upper()):
+            for cased in (text, *(change(text) for change in self._cases)):
                 if spelling := self._encode(unicodedata.normalize("NFC", cased)):
                     return spelling
         return None
@@ -61,6 +67,9 @@ class Speller:
         labels = self._tokenizer(spaced, add_special_tokens=False)["input_ids"]
         if not self._labels.issuperset(labels):
             return None
+        # A tokenizer may drop that space before a token that was added to it, such as a digit.
+        if self._word_start is not None and labels and self.name(labels[0])[0] != _WORD_START:
+            labels = [self._word_start, *labels]
         letters = [i for i, x in enumerate(labels) if any(map(_is_part_of_word, self.name(x)))]
         return Spelling(labels, letters) if letters else None
 

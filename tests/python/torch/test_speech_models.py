@@ -15,6 +15,7 @@ import transformers
 
 from alignloss._speech import transducer
 from alignloss._speech.model import Piece
+from alignloss._speech.spelling import Speller
 from speech_files import SAMPLES, TEXT, align, times_of
 
 TOKENS = ["<unk>", "<pad>", *"\u2581.-abcdefghijklmnopqrstuvwxyz", "<blank>"]
@@ -130,6 +131,32 @@ def test_the_language_chooses_the_adapter(language, text):
 def test_no_adapter_is_guessed(options, message):
     with pytest.raises(ValueError, match=message):
         align("b", "out.json", *save_model_with_adapters(), *options)
+
+
+@pytest.mark.parametrize(
+    ("said", "tokens"),
+    [
+        ("20", "_ 2 0"),
+        ("(20", "_ 2 0"),
+        ("Ab", "_ A b"),
+        ("aB", "_ a b"),
+        ("a\u03c2", "_ a \u03c3"),  # Parakeet has no final sigma.
+        ("c", None),  # It has a capital C only.
+    ],
+)
+def test_subwords_are_spelled_as_the_model_writes_them(said, tokens):
+    vocabulary = {x: i for i, x in enumerate(["<unk>", "<pad>", *"\u2581abAC\u03a3\u03c320"])}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    core.add_tokens([tokenizers.AddedToken(digit, lstrip=True) for digit in "20"])
+    tokenizer = transformers.ParakeetTokenizer(
+        tokenizer_object=core, unk_token="<unk>", pad_token="<pad>"
+    )
+    speller = Speller(tokenizer, len(vocabulary), 1, None)
+    spelling = speller.spell(said)
+    assert (
+        spelling and " ".join(map(speller.name, spelling.labels)).replace("\u2581", "_")
+    ) == tokens
 
 
 def test_a_transducers_limit_comes_before_its_weights():
