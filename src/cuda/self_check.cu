@@ -79,6 +79,10 @@ class Mirrored : public std::vector<Element> {
   std::unique_ptr<void, cudaError_t (*)(void*)> twin_{nullptr, cudaFree};
 };
 
+void set_dense_strides(Problem& p) {
+  p.score_strides = {p.frames * p.positions * p.classes, p.positions * p.classes, p.classes};
+}
+
 Problem describe_example(const KnownAnswer& answer, const Problem& first_use) {
   Problem p{};
   p.kind = answer.kind, p.dtype = first_use.dtype;
@@ -91,7 +95,7 @@ Problem describe_example(const KnownAnswer& answer, const Problem& first_use) {
   p.target_lengths.data = kTargetLengths;
   answer.add_options(p);
   p.tokens = p.classes;
-  p.score_strides = {p.frames * p.positions * p.classes, p.positions * p.classes, p.classes};
+  set_dense_strides(p);
   answer.spec.resolve(p);
   return p;
 }
@@ -109,7 +113,7 @@ Figures compute_example(const Backend& backend, Problem p, bool is_spread) {
   const int64_t classes = p.classes, tokens = p.tokens, nodes = p.nodes();
   const int spacing = is_spread && tokens ? kWideSpacing / sizeof(Score) : 1;
   p.classes += tokens * (spacing - 1), p.tokens *= spacing;
-  p.score_strides = {p.frames * p.positions * p.classes, p.positions * p.classes, p.classes};
+  set_dense_strides(p);
   Mirrored<int64_t> row_nodes(nodes, p.stream);
   for (int64_t i = 0; i < nodes; ++i) row_nodes[i] = is_spread ? nodes - 1 - i : i;
   if (is_spread) p.row_nodes = row_nodes.upload(), p.rows = nodes;
