@@ -111,6 +111,12 @@ def test_numbers_are_spelled_in_the_language(model, language, letters):
     assert (spelling and "".join(map(speller.name, spelling.labels))) == letters
 
 
+def test_the_option_reaches_the_speller(monkeypatch):
+    monkeypatch.undo()
+    speller = command.load_model(argparse.Namespace(model=DEFAULT_MODEL, language="de")).speller
+    assert "".join(map(speller.name, speller.spell("12").labels)) == "ZWOLF"
+
+
 @pytest.mark.parametrize("code", ["xx", "estonian", "1"])
 def test_what_is_no_language_is_refused(code, monkeypatch):
     monkeypatch.undo()
