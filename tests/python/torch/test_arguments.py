@@ -80,27 +80,48 @@ def test_labels_in_any_form(kind, form):
     torch.testing.assert_close(result, expected, rtol=0, atol=0)
 
 
+# PyTorch itself aborts if Python exits while a daemon thread allocates or frees a tensor. So each
+# thread makes one call, and Python exits once both have computed for a while.
 EXIT_DURING_A_CALL = """
-import threading, time, torch
+import atexit, threading, time
+
+@atexit.register  # Before PyTorch's handlers, so that it runs last.
+def start_the_calls():
+    for thread, go in calls:
+        clock = time.pthread_getcpuclockid(thread.ident)
+        time.slow.clocks.append(clock)
+        before = time.clock_gettime(clock)
+        go.set()
+        while thread not in losses and time.clock_gettime(clock) < before + 0.003:
+            time.sleep(0.001)
+
+import torch
 from alignloss.torch import ctc_loss
 
-def train(frames):
+def train(frames, go):
     scores = torch.zeros(frames, 1, 8, requires_grad=True)
     targets = torch.ones(1, frames // 4).long()
-    started.release()
-    while True:
-        ctc_loss(scores, targets, (frames,), (frames // 4,))
+    ctc_loss(scores[:4], targets[:, :1], (4,), (1,))
+    ready.release()
+    go.wait()
+    losses[threading.current_thread()] = ctc_loss(scores, targets, (frames,), (frames // 4,))
+    threading.Event().wait()
 
 class SlowToExit:
-    def __del__(self, sleep=time.sleep):
-        sleep(0.4)
+    clocks = []
 
-started, slow = threading.Semaphore(0), [SlowToExit()]
-time.slow = slow.pop()
-for frames in (6_000, 100_000):  # One call ends while Python exits, and the other outlasts it.
-    threading.Thread(target=train, args=(frames,), daemon=True).start()
-    started.acquire()
-time.sleep(0.05)
+    def __del__(self, sleep=time.sleep, read=time.clock_gettime):
+        sleep(0.4)
+        for clock in self.clocks:
+            read(clock)  # Raises if the thread was unwound, and not stopped where it was.
+
+ready, calls, losses, time.slow = threading.Semaphore(0), [], {}, SlowToExit()
+for frames in (100_000, 6_000):  # One call outlasts Python's exit, and the other ends during it.
+    go = threading.Event()
+    thread = threading.Thread(target=train, args=(frames, go), daemon=True)
+    thread.start()
+    ready.acquire()
+    calls.append((thread, go))
 """
 
 
