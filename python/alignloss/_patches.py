@@ -10,6 +10,9 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ._known_code import UnknownCode
+from ._warnings import warn_of_lost_gain
+
 _ABSENT = object()
 
 
@@ -29,6 +32,27 @@ class Patches:
         except BaseException:
             self.undo()
             raise
+
+    @contextlib.contextmanager
+    def serving(self, toolkit: str, version: str | None = None) -> Iterator[None]:
+        """Around an `install`: a toolkit that is not as we know it is left alone, with one warning.
+
+        So import the toolkit's inner modules inside the block. What is only wrapped just has to be
+        there. What we compute in the toolkit's place must also pass `_known_code.expect`.
+        """
+        try:
+            with self.all_or_none():
+                yield
+        except (ImportError, AttributeError, LookupError, UnknownCode) as error:
+            name = f"{toolkit} {version}" if version else toolkit
+            reason = str(error) if isinstance(error, UnknownCode) else repr(error)
+            warn_of_lost_gain(
+                f"{name} is left as it is, since it differs from the versions that we know: "
+                f"{reason}. docs/toolkits.md lists those."
+            )
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+        self.set(owner, name, wrapper(getattr(owner, name)))
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """On a class or a module. A name that a class only inherits is deleted again."""

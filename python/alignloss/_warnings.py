@@ -12,6 +12,11 @@ def warn_once(subject: str, message: str) -> None:
         warnings.warn(f"alignloss: {message} This is said once.", stacklevel=3)
 
 
+def warn_of_lost_gain(message: str) -> None:
+    """For something that we were asked to serve, and do not."""
+    warnings.warn(f"alignloss: {message}", stacklevel=2)
+
+
 def warn_of_blank_label(objection: str) -> None:
     warn_once(
         "blank label",
