@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -173,3 +174,19 @@ def test_a_derivative_that_we_lack_is_an_error_and_not_zero(kind):
             function = inner(function)
         with pytest.raises(RuntimeError, match=f"no {name} derivative"):
             outer(function)(scores)
+
+
+@pytest.mark.parametrize("zero_infinity", [False, True])
+@pytest.mark.parametrize("route", ["compiled", "direct", "operators"])
+def test_a_node_that_is_called_by_hand_shows_the_impossible_samples(route, zero_infinity):
+    """FunASR and ESPnet find the samples to drop in this way."""
+    scores, targets, frames, counts = inputs("ctc")
+    frames[1], counts[1] = 1, 2
+    targets = targets.short() if route == "direct" else targets
+    options = {"reduction": "none", "zero_infinity": zero_infinity}
+    with torch.overrides.BaseTorchFunctionMode() if route == "operators" else nullcontext():
+        losses = ctc_loss(scores.log_softmax(2), targets, frames, counts, **options)
+    by_hand = losses.grad_fn(torch.ones_like(losses))
+    assert by_hand.sum((0, 2)).isfinite().tolist() == [True, zero_infinity, True]
+    gradient = torch.autograd.grad(losses.sum(), scores)[0]
+    assert gradient[:, 0].any() and not gradient[:, 1].any()

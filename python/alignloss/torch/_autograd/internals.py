@@ -68,6 +68,12 @@ def quick_apply(
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
+def make_nodes_callable(function: type[torch.autograd.Function], call: Callable[..., Any]) -> None:
+    """Lets a result's `grad_fn` be called, as those of PyTorch's own operations can be."""
+    if node := getattr(function, "_backward_cls", None):
+        node.__call__ = lambda ctx, upstream: call(ctx, upstream)
+
+
 def constant_while_compiling(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which would take seconds to import the compiler."""
     vars(function)["_dynamo_marked_constant"] = True

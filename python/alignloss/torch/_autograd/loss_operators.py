@@ -8,6 +8,7 @@ scores, the targets, both lengths and then the options.
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,6 +45,7 @@ class Operators:
             lambda ctx, inputs, output: _remember(ctx, (output[1],), inputs[1:]),
             self._loss_vjp,
             self._loss_jvp,
+            lambda ctx, upstream: self.backward_by_hand(upstream, *ctx.saved_tensors, *ctx.options),
         )
         self._backward = operator(
             f"{name}_backward(Tensor upstream, Tensor saved, {inputs}) -> Tensor",
@@ -68,6 +70,16 @@ class Operators:
             scores = _as_constant(scores, NO_SECOND_DERIVATIVE)
         gradient: Tensor = self._backward(upstream, saved, scores, *rest)
         return gradient
+
+    def backward_by_hand(self, upstream: Tensor, saved: Tensor, *inputs: Any) -> Tensor:
+        """For programs that call a loss's `grad_fn`, as FunASR and ESPnet do.
+
+        They drop the samples whose gradient is not finite. So here, and only here, a sample whose
+        loss is infinite gets PyTorch's NaN.
+        """
+        is_impossible = self.forward(False, inputs[0].detach(), *inputs[1:])[0].isinf()
+        gradient = self.backward(upstream, saved, *inputs)
+        return gradient.masked_fill(_by_sample(is_impossible, gradient), math.nan)
 
     def problem(self, scores: Tensor, labels: Labels, options: dict[str, Any]) -> Problem:
         problem = Problem(self._kind, scores, labels, **options)

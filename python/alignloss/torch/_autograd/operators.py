@@ -39,8 +39,12 @@ def operator(
     remember: Function,
     differentiate: Function,
     jvp: Function = _no_forward_mode,
+    by_hand: Function | None = None,
 ) -> Function:
-    """The last three are `setup_context`, `backward` and `jvp` of an autograd function."""
+    """The third to fifth function are `setup_context`, `backward` and `jvp` of an autograd one.
+
+    `by_hand` answers a call of the result's `grad_fn`.
+    """
     bare, name = declare(schema, compute, fake), schema.split("(")[0]
     torch.library.register_autograd(bare, differentiate, setup_context=remember)
 
@@ -53,6 +57,8 @@ def operator(
     }
     members = {"generate_vmap_rule": True} | {key: staticmethod(f) for key, f in rules.items()}
     wrapped: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), members)
+    if by_hand:
+        internals.make_nodes_callable(wrapped, by_hand)
 
     def call(*arguments: Any) -> Any:
         return bare(*arguments) if torch.compiler.is_compiling() else wrapped.apply(*arguments)

@@ -103,13 +103,18 @@ class Loss:
 
     def backward_by_operators(self, ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         """For a fast route's backward pass that is itself differentiated, batched or traced."""
+        return self._operators.backward(*self._backward_inputs(ctx, upstream)), None
+
+    def backward_by_hand(self, ctx: Any, upstream: Tensor) -> Tensor:
+        return self._operators.backward_by_hand(*self._backward_inputs(ctx, upstream))
+
+    def _backward_inputs(self, ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
         call, _, reduction, options = ctx.request
         scores, saved = ctx.saved_tensors[:2]
         inputs = self._operator_inputs(scores, call.labels(), options)
         counts = on_device(inputs[3], scores.device)
         each = spread(upstream, len(counts), reduction, counts if self._mean_per_label else None)
-        saved = scores.new_empty(0, dtype=torch.uint8) if saved is None else saved
-        return self._operators.backward(each, saved, *inputs), None
+        return each, scores.new_empty(0, dtype=torch.uint8) if saved is None else saved, *inputs
 
     def _operator_inputs(
         self, scores: Tensor, labels: GivenLabels, options: dict[str, Any]
@@ -129,3 +134,4 @@ class _FastRoute(torch.autograd.Function):
 
 
 _record = internals.quick_apply(_FastRoute, host.backward)
+internals.make_nodes_callable(_FastRoute, lambda ctx, x: ctx.request[1].backward_by_hand(ctx, x))
