@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 
 import alignloss.torch
 import librivox
-from alignloss.torch._fused.hidden import HiddenLayer
+from alignloss.torch._fused.transducer.hidden import HiddenLayer
 
 COLOURS = {
     "Only bounded": "0.92",

@@ -13,8 +13,8 @@ from torch import Tensor
 
 import models
 import trained_models
-from alignloss.torch._fused.hidden import HiddenLayer
-from alignloss.torch._fused.output_layer import OutputLayer
+from alignloss.torch._fused.layer import OutputLayer
+from alignloss.torch._fused.transducer.hidden import HiddenLayer
 from memory import watch_memory
 from models import Loss, Model, Size
 from results import Results

@@ -21,8 +21,7 @@ with _frameworks.required("espnet2", "espnet"), _frameworks.required("torch", "e
 
     from .torch import k2
     from .torch._core.devices import is_served
-    from .torch._fused.deferred.catching import catching, is_worth_fusing
-    from .torch._fused.fuse import fused_method
+    from .torch._fused.deferred import fused_head, fused_method
     from .torch._patch import toolkits
 
 __all__ = ["install", "uninstall"]
@@ -52,7 +51,7 @@ def install() -> None:
     with _patches.all_or_none():
         toolkits.serve_pytorchs_losses(_patches)
         _patches.set(JointNetwork, "forward", fused_method(JointNetwork.forward))
-        _patches.set(CTC, "forward", _fused_ctc(CTC.forward))
+        _patches.set(CTC, "forward", fused_head(_with_builtin2(CTC.forward), _ctc_head))
         _patches.set(ESPnetASRTransducerModel, pruned.__name__, _with_our_k2(pruned))
         try:
             stock = importlib.import_module(_WARP_TRANSDUCER).RNNTLoss
@@ -100,14 +99,16 @@ def _where_we_can(stock_forward: Callable[..., Tensor]) -> Callable[..., Tensor]
     return forward
 
 
-def _fused_ctc(stock_forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _ctc_head(ctc: Any, *_: Any, **__: Any) -> Any:
+    return ctc.ctc_lo if ctc.ctc_type == "builtin" else None
+
+
+def _with_builtin2(stock_forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(stock_forward)
     def forward(ctc: Any, *arguments: Any, **keywords: Any) -> Tensor:
         context: Any = contextlib.nullcontext()
         if ctc.ctc_type == "builtin2":
             context = _PytorchsOwnCtc()
-        elif ctc.ctc_type == "builtin" and is_worth_fusing(ctc.ctc_lo):
-            context = catching(ctc, ctc.ctc_lo)
         with context:
             return stock_forward(ctc, *arguments, **keywords)
 

@@ -18,7 +18,7 @@ with _frameworks.required("nemo"), _frameworks.required("torch", "nemo"):
 
     from .torch import tdt_loss
     from .torch._core.devices import is_served
-    from .torch._fused.fuse import fused_method
+    from .torch._fused.deferred import fused_method
     from .torch._patch import toolkits
 
 __all__ = ["install", "uninstall"]

@@ -16,7 +16,7 @@ with _frameworks.required("speechbrain"), _frameworks.required("torch", "speechb
     from .torch._autograd.reduction import reduce
     from .torch._core.arguments import check_reduction
     from .torch._core.devices import is_served
-    from .torch._fused.fuse import fused_method
+    from .torch._fused.deferred import fused_method
     from .torch._patch import toolkits
 
 __all__ = ["install", "uninstall"]

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import alignloss.torch
-from alignloss.torch._fused import joiner_batch
-from alignloss.torch._fused.output_layer import OutputLayer
+from alignloss.torch._fused.layer import OutputLayer
+from alignloss.torch._fused.transducer import batch
 
 LONG = {"frames": (60, 41, 3), "labels": (20, 9, 0), "classes": 30, "width": 32}
 
@@ -103,9 +103,9 @@ def misleading():
 
 
 def always_bound(monkeypatch):
-    monkeypatch.setattr(joiner_batch, "_BOUNDS_FROM_TOKENS", 3)
-    monkeypatch.setattr(joiner_batch, "_BOUNDS_FROM_SAMPLE_WORK", 0)
-    monkeypatch.setattr(joiner_batch, "_BOUNDS_FROM_GPU_WORK", 0)
+    monkeypatch.setattr(batch, "_BOUNDS_FROM_TOKENS", 3)
+    monkeypatch.setattr(batch, "_BOUNDS_FROM_SAMPLE_WORK", 0)
+    monkeypatch.setattr(batch, "_BOUNDS_FROM_GPU_WORK", 0)
 
 
 def count_rows(monkeypatch):

@@ -5,10 +5,10 @@ from .. import _frameworks
 with _frameworks.required("torch"):
     from ._align import TokenSpan, forced_align, merge_tokens, rnnt_align
     from ._ctc import CTCLoss, ctc_backend, ctc_loss
-    from ._fused.fuse import fuse, fuse_status, unfuse
-    from ._fused.joint import joint_rnnt_loss
-    from ._fused.linear_ctc import linear_ctc_loss
-    from ._fused.linear_rnnt import linear_rnnt_loss
+    from ._fused.chunked.loss import joint_rnnt_loss
+    from ._fused.ctc import linear_ctc_loss
+    from ._fused.deferred.fuse import fuse, fuse_status, unfuse
+    from ._fused.transducer.loss import linear_rnnt_loss
     from ._lattice import lattice_align, lattice_loss
     from ._monotonic import maximum_path
     from ._patch.install import install, uninstall

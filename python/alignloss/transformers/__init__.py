@@ -13,6 +13,7 @@ with _frameworks.required("transformers"), _frameworks.required("torch", "transf
     import transformers
     from packaging.version import Version
 
+    from ..torch._fused.deferred import fused_head
     from . import _forward, _fusing, _losses
 
 __all__ = ["install", "uninstall"]
@@ -59,7 +60,7 @@ def install() -> None:
             )
         for model in served:
             forward = model.forward if has_hook else _forward.with_our_loss(model.forward)
-            _patches.set(model, "forward", _fusing.with_fused_head(forward))
+            _patches.set(model, "forward", fused_head(forward, _fusing.ctc_head))
         _fusing.patch_transducers(_patches)
     if left := ", ".join(model.__name__ for model in models if model not in served):
         message = f"transformers {version} has no hook for the loss of {left}, which is unchanged."

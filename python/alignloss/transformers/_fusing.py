@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import transformers
 
 from .._patches import Patches
-from ..torch._fused.deferred.catching import catching, is_worth_fusing
-from ..torch._fused.fuse import fused_method
+from ..torch._fused.deferred import fused_method
 from . import _losses
 
 # Each family's prefix, and whether it lacks an entry in the table of losses.
@@ -27,18 +25,10 @@ def patch_transducers(patches: Patches) -> None:
                 patches.set(model, "loss_function", model.loss_function.getter(_nemotron_loss))
 
 
-def with_fused_head(stock: Callable[..., Any]) -> Callable[..., Any]:
+def ctc_head(model: Any, *_: Any, labels: Any = None, **__: Any) -> Any:
     """Only for a call with labels. Any other is made for its logits."""
-
-    @functools.wraps(stock)
-    def forward(model: Any, *arguments: Any, **keywords: Any) -> Any:
-        head = getattr(model, "lm_head", None) or getattr(model, "ctc_head", None)
-        if keywords.get("labels") is None or not is_worth_fusing(head):
-            return stock(model, *arguments, **keywords)
-        with catching(model, head):
-            return stock(model, *arguments, **keywords)
-
-    return forward
+    head = getattr(model, "lm_head", None) or getattr(model, "ctc_head", None)
+    return None if labels is None else head
 
 
 def _nemotron_loss(model: Any) -> Any:

@@ -8,10 +8,12 @@ import torch
 import devices
 import stand_in_gpu
 from alignloss import _binding
-from alignloss.torch._fused import output_layer, self_check
-from alignloss.torch._fused.dropout import draw_dropout_keys
-from alignloss.torch._fused.hidden import HiddenLayer
-from alignloss.torch._fused.joiner_batch import Batch
+from alignloss.torch._fused import layer
+from alignloss.torch._fused.transducer import self_check
+from alignloss.torch._fused.transducer.batch import Batch
+from alignloss.torch._fused.transducer.dropout import draw_dropout_keys
+from alignloss.torch._fused.transducer.hidden import HiddenLayer
+from alignloss.torch._fused.transducer.inputs import Inputs
 from output_layers import always_bound, assert_near, count_rows, misleading, sharp, transducer
 
 
@@ -20,9 +22,9 @@ def both_passes(step, dtype=torch.float32):
     torch.manual_seed(0)
     tensors = [x.detach() for x in step.inputs]
     keys = draw_dropout_keys(*tensors[:2])
-    inputs = (*tensors, *step.labels, keys, dtype, "tanh", 0.01, -1, None, 0.0, 0.0, 0.0)
-    loss, saved, is_used = Batch(*inputs).forward()
-    return loss, *Batch(*inputs).backward([True] * 4, torch.ones_like(loss), saved, is_used)
+    inputs = Inputs(*tensors, *step.labels, keys, dtype, "tanh", 0.01, -1, None, 0.0, 0.0, 0.0)
+    loss, saved, is_used = Batch(inputs).forward()
+    return loss, *Batch(inputs).backward([True] * 4, torch.ones_like(loss), saved, is_used)
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +43,7 @@ def test_a_step_waits_four_times_at_most_and_uploads_once(monkeypatch, make, is_
         step.labels[0] = torch.cat([row[:count] for row, count in zip(*step.labels[::2])])
     expected = both_passes(step)
     stand_in_gpu.all_but(monkeypatch, [step.labels[i] for i in on_host])
-    monkeypatch.setattr(output_layer, "rows_per_chunk", lambda *_: 200)
+    monkeypatch.setattr(layer, "rows_per_chunk", lambda *_: 200)
     with (
         mock.patch.object(_binding, "upload_integers", wraps=_binding.upload_integers) as upload,
         stand_in_gpu.counted() as counts,
@@ -57,7 +59,7 @@ def test_a_chunk_takes_twelve_launches_at_most_over_both_passes(monkeypatch, dty
     stand_in_gpu.all_but(monkeypatch)
     both_passes(step, dtype)  # The kernels check themselves.
     for rows in (1000, 10):
-        monkeypatch.setattr(output_layer, "rows_per_chunk", lambda *_, rows=rows: rows)
+        monkeypatch.setattr(layer, "rows_per_chunk", lambda *_, rows=rows: rows)
         products = count_rows(monkeypatch)
         with stand_in_gpu.counted() as counts:
             both_passes(step, dtype)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from alignloss.torch import joint_rnnt_loss, rnnt_loss
-from alignloss.torch._fused.output_layer import CHUNK_BYTES
+from alignloss.torch._fused.layer import CHUNK_BYTES
 from conformance import random_case
 
 CASE = random_case("rnnt", 3, 12, 6, 4, ragged=True, blank=5)

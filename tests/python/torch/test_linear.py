@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import output_layers
-from alignloss.torch._fused import output_layer
+from alignloss.torch._fused import layer
 from output_layers import assert_near
 from torch_cases import deterministic
 
@@ -21,7 +21,7 @@ def device(request):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(output_layer, "rows_per_chunk", lambda *_: 14)
+    monkeypatch.setattr(layer, "rows_per_chunk", lambda *_: 14)
 
 
 class Model(torch.nn.Module):

@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from alignloss.torch._fused import linear_ctc, output_layer
+from alignloss.torch._fused import ctc as linear_ctc
+from alignloss.torch._fused import layer
 from output_layers import assert_near, count_rows, ctc
 
 
@@ -30,7 +31,7 @@ def test_one_sample(reduction):
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_a_sample_too_long_to_hold_is_cut(monkeypatch, reduction):
-    monkeypatch.setattr(output_layer, "rows_per_chunk", lambda *_: 5)
+    monkeypatch.setattr(layer, "rows_per_chunk", lambda *_: 5)
     multiplied_rows = count_rows(monkeypatch)
     monkeypatch.setattr(linear_ctc, "_MOST_SAMPLE_BYTES", 0)
     ctc().check(reduction=reduction)
@@ -38,7 +39,7 @@ def test_a_sample_too_long_to_hold_is_cut(monkeypatch, reduction):
 
 
 def test_each_unpadded_frame_is_multiplied_once(monkeypatch):
-    monkeypatch.setattr(output_layer, "rows_per_chunk", lambda *_: 14)
+    monkeypatch.setattr(layer, "rows_per_chunk", lambda *_: 14)
     multiplied_rows = count_rows(monkeypatch)
     ctc((12, 9, 5, 13), (4, 0, 2, 1)).results()
     assert multiplied_rows == [12, 9 + 5, 13]

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stand_in_gpu
-from alignloss.torch._fused import dropout, joiner, joiner_batch, output_layer
-from alignloss.torch._fused.hidden import HiddenLayer
+from alignloss.torch._fused import layer
+from alignloss.torch._fused.transducer import batch, dropout, joiner
+from alignloss.torch._fused.transducer.hidden import HiddenLayer
 from output_layers import (
     LONG,
     always_bound,
@@ -62,7 +63,7 @@ def test_options(forward_pass, options):
 @pytest.mark.parametrize("options", OPTIONS[:4], ids=str)
 def test_dropout_has_one_mask_in_both_passes(forward_pass, monkeypatch, options):
     step = transducer(**LONG)
-    monkeypatch.setattr(output_layer, "rows_per_chunk", lambda *_: 100)
+    monkeypatch.setattr(layer, "rows_per_chunk", lambda *_: 100)
     torch.manual_seed(1)
     mask = mask_of([x.data for x in step.inputs[:2]], 0.3).view(3, 60, 21, 32) / 0.7
     expected = step.results(step.unfused, mask=mask, **options)
@@ -105,7 +106,7 @@ def test_only_unpadded_nodes_are_multiplied(monkeypatch):
 def test_the_cpu_multiplies_once_where_a_samples_logits_fit(
     device, monkeypatch, reduction, kept_rows
 ):
-    monkeypatch.setattr(joiner_batch, "_LEAST_KEPT_BYTES", kept_rows * 30 * 4)
+    monkeypatch.setattr(batch, "_LEAST_KEPT_BYTES", kept_rows * 30 * 4)
     step, rows = sharp(10), count_rows(monkeypatch)
     step.check(reduction=reduction)
     assert (sum(rows) == nodes_of(step)) == (device == "cpu" and kept_rows > 0)
@@ -115,7 +116,7 @@ def test_groups_of_samples_share_out_the_labels_and_the_mask(forward_pass, monke
     step = transducer((9, 30, 0, 12, 25), (3, 9, 0, 0, 7))
     step.labels[0] = torch.cat([row[:count] for row, count in zip(*step.labels[::2])])
     expected = step.results(dropout=0.3)
-    monkeypatch.setattr(joiner_batch, "_LEAST_KEPT_BYTES", 100 * 11 * 4)
+    monkeypatch.setattr(batch, "_LEAST_KEPT_BYTES", 100 * 11 * 4)
     assert_near(step.results(dropout=0.3), expected)
 
 
@@ -193,7 +194,7 @@ def test_the_skipped_total_stays_below_rounding():
 
 def test_a_gpu_gets_few_products():
     rows = 30 * 500 * 101
-    assert rows / output_layer.rows_per_chunk(torch.device("cuda"), rows // 20, (1025, 640), 2) < 50
+    assert rows / layer.rows_per_chunk(torch.device("cuda"), rows // 20, (1025, 640), 2) < 50
 
 
 @pytest.mark.parametrize(

@@ -6,3 +6,8 @@
 3. A loss of ours hands the recipe to a `linear_` loss.
 4. Any other use replays what was recorded, once. So it is only slower, and never wrong.
 """
+
+from .fuse import fused_head, fused_method
+from .outcome import Outcome, take_outcome
+
+__all__ = ["Outcome", "fused_head", "fused_method", "take_outcome"]

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ..._autograd import internals
 from ..._core.devices import is_served
 from ..._core.problem import DTYPES
+from .outcome import NOTHING_CAUGHT, note_outcome
 from .recipe import Layer, Recipe
 from .record import Family, FuseStatus
 from .rules import are_ordinary, copy_of_layer, leaves_of
@@ -35,6 +36,7 @@ def catching(
     is_observed = internals.is_jit_tracing() or any(test() for test in internals.OBSERVERS)
     if is_observed or None in (internals.make_wrapper, internals.without_overrides):
         return contextlib.nullcontext()
+    note_outcome(type(module).__name__, NOTHING_CAUGHT)
     return _Catcher(module, head)
 
 

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from ...._align import TransducerAlignment
 from ...._binding import CTC
+from ..._autograd.reduction import reduce
 from ..._core import arguments
 from ..._core.arguments import GivenLabels
-from ..linear_ctc import checked_layer_loss
-from ..linear_rnnt import checked_batch, checked_joiner_loss
+from .. import ctc
+from ..transducer import loss as transducer
+from ..transducer.inputs import Inputs
 
 
 class Layer(NamedTuple):
@@ -73,7 +75,12 @@ class Recipe(NamedTuple):
         if is_ctc:
             return self._ctc(self.layer, labels, reduction, options)
         inputs = self._joiner_inputs(self.layer, labels, options)
-        return checked_joiner_loss(reduction, *inputs) if inputs else None
+        if not inputs:
+            return None
+        wanted = [x is not None and arguments.wants_gradient(x) for x in inputs[:4]]
+        if transducer._is_early(Inputs(*inputs), reduction, wanted):
+            return reduce(transducer._forward_with_gradients(*inputs, wanted)[0], reduction)
+        return reduce(transducer._forward(*inputs)[0], reduction)
 
     @torch.no_grad()
     def alignment(self, labels: GivenLabels, options: dict[str, Any]) -> TransducerAlignment | None:
@@ -82,21 +89,27 @@ class Recipe(NamedTuple):
             return None
         inputs = self._joiner_inputs(self.layer, labels, options)
         with torch.autocast(self.layer.weight.device.type, enabled=False):
-            return checked_batch(*inputs).align() if inputs else None
+            return transducer.alignment(Inputs(*inputs)) if inputs else None
 
     def _ctc(
         self, layer: Layer, labels: GivenLabels, reduction: str, options: dict[str, Any]
     ) -> Tensor:
-        return checked_layer_loss(
-            self.sides[0],
-            *layer.parameters(),
-            labels,
+        hidden, (weight, bias) = self.sides[0], layer.parameters()
+        arguments.check_labels(labels, (hidden.shape[1], len(hidden), len(weight)), hidden.is_cuda)
+        wanted = [x is not None and arguments.wants_gradient(x) for x in (hidden, weight, bias)]
+        loss: Tensor = ctc._forward(
+            hidden,
+            weight,
+            bias,
+            *arguments.as_own_tensors(labels),
+            ctc._early(layer.dtype, reduction, wanted),
             layer.dtype,
             reduction,
             options["blank"],
             options["zero_infinity"],
             options.get("allow_blank_labels", False),
-        )
+        )[0]
+        return loss
 
     def _joiner_inputs(
         self, layer: Layer, labels: GivenLabels, options: dict[str, Any]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...._warnings import warn_once
 from ..._autograd.internals import version_of
+from .outcome import note_outcome
 
 
 @dataclasses.dataclass
@@ -32,6 +33,7 @@ class FuseStatus:
     def note_need(self, owner: str, operation: str, is_training: bool) -> None:
         self.computed += 1
         self.needed_by = operation
+        note_outcome(owner, f"{operation} needs its logits. Leave that out of the training step")
         if is_training:  # Decoding is expected to read them.
             warn_once(
                 f"{owner} {operation}",
@@ -53,11 +55,11 @@ class Family:
         self.is_in_module = True
         self.idle_hooks: list[Callable[..., Any]] = []  # They must run, but read no gradient.
         self.steps: list[weakref.ref[Step]] = []
-        self._owner = owner
+        self.owner = owner
 
     def note_need(self, operation: str, is_training: bool = True) -> None:
         if not self.is_computed:
-            self.status.note_need(self._owner, operation, is_training)
+            self.status.note_need(self.owner, operation, is_training)
 
     def compute(self, needed_by: str) -> None:
         if self.is_computed:

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ..._autograd import internals
 from ..._core.errors import ArgumentError
-from ..dropout import draw_dropout_keys, dropout_gain, dropout_mask
-from ..output_layer import check_layer
+from ..layer import check_layer
+from ..transducer.dropout import draw_dropout_keys, dropout_gain, dropout_mask
 from .recipe import Layer, Recipe
 from .tensor import RULES, Deferred, Function
 

@@ -15,6 +15,7 @@ from ..._core.arguments import GivenLabels, as_own_tensors
 from ..._core.problem import real_type
 from ..._core.unevaluated import PlainLoss, Unevaluated
 from .gradients import Adopt, Detour, Tie, gradients_with_detours
+from .outcome import note_outcome
 from .recipe import Recipe
 from .record import Family, Step
 
@@ -84,6 +85,7 @@ class Deferred(Unevaluated):
         if loss is None:
             return None
         step.family.status.fused += 1
+        note_outcome(step.family.owner, None)
         loss = loss.to(real_type(self))
         if loss.requires_grad:
             step.family.has_fused = True

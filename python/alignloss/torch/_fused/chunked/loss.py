@@ -17,16 +17,16 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..._binding import GATHER, LATTICE, RNNT, SCATTER
-from .._autograd.operators import NO_SECOND_DERIVATIVE
-from .._autograd.reduction import reduce
-from .._core import arguments
-from .._core.arguments import Lengths
-from .._core.errors import ArgumentError
-from .._core.problem import Problem, new_gradient
-from . import joiner_checks
-from .output_layer import CHUNK_BYTES
-from .sides import check_sides, unpadded_rows
+from ...._binding import GATHER, LATTICE, RNNT, SCATTER
+from ..._autograd.operators import NO_SECOND_DERIVATIVE
+from ..._autograd.reduction import reduce
+from ..._core import arguments
+from ..._core.arguments import Lengths
+from ..._core.errors import ArgumentError
+from ..._core.problem import Problem, new_gradient
+from ..layer import CHUNK_BYTES
+from ..transducer.sides import check_sides, unpadded_rows
+from . import checks
 
 # The graph's small nodes pin glibc's heap between the chunks' freed activations, which would stay
 # resident until they added up to the joiner's whole hidden layer.
@@ -92,7 +92,7 @@ def joint_rnnt_loss(
     def gather(start: int, encoder_chunk: Tensor, predictor: Tensor) -> Tensor:
         if _trim_heap and encoder_chunk.is_cpu:
             _trim_heap(0)
-        with joiner_checks.fit_for_chunks() if start == 0 else contextlib.nullcontext():
+        with checks.fit_for_chunks() if start == 0 else contextlib.nullcontext():
             logits = joiner(encoder_chunk[:, :, None], predictor[:, None])
         lattice.check(logits, (*encoder_chunk.shape[:2], predictor.shape[1]))
         tie: Tensor = _Gather.apply(logits.resolve_neg(), lattice, start)
@@ -159,7 +159,7 @@ class _Lattice:
         if not self._is_solved:  # Recomputing a chunk must not overwrite the occupancies.
             problem.compute(GATHER, saved=self._saved)
             if self._for_gradient:
-                self._peaks[start] = joiner_checks.peaks(logits)
+                self._peaks[start] = checks.peaks(logits)
         return problem.new_loss().zero_()
 
     def solve(self) -> Tensor:
@@ -171,7 +171,7 @@ class _Lattice:
         return loss
 
     def scatter(self, logits: Tensor, start: int, upstream: Tensor) -> Tensor:
-        joiner_checks.require_repeat(logits, self._peaks[start])
+        checks.require_repeat(logits, self._peaks[start])
         gradient = new_gradient(logits)
         self._problem(logits, start).compute(
             SCATTER, saved=self._saved, gradient=gradient, scale=upstream.resolve_neg()

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._align import TransducerAlignment
-from ..._binding import CLEAR, GATHER, LATTICE, RNNT, SCATTER, TDT
-from ..._warnings import warn_of_blank_label
-from .._core.problem import Problem
+from ...._align import TransducerAlignment
+from ...._binding import CLEAR, GATHER, LATTICE, RNNT, SCATTER, TDT
+from ...._warnings import warn_of_blank_label
+from ..._core.problem import Problem
+from ..layer import OutputLayer
 from .hidden import HiddenLayer
-from .output_layer import OutputLayer
 from .probes import Probes
 from .totals import Totals
 

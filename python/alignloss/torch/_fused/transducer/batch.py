@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import _joiner
-from ..._align import TransducerAlignment
-from . import output_layer
+from .... import _joiner
+from ...._align import TransducerAlignment
+from .. import layer
 from .dropout import dropout_gain
 from .hidden import HiddenLayer, padded_width
+from .inputs import DIFFERENTIABLE, Inputs
 from .joiner import Joiner, KeptLogits, Labels, new_problem
 from .probes import Probes, make_probes
 from .totals import Totals
@@ -24,46 +25,30 @@ _BOUNDS_FROM_TOKENS, _BOUNDS_FROM_SAMPLE_WORK, _BOUNDS_FROM_GPU_WORK = 128, 1 <<
 _BOUNDS_UP_TO_SHARE = 0.95  # Of the nodes that are computed in spite of them.
 _MEMORY_SHARE = 20  # A chunk takes this fraction of the logits' size, and so do kept logits.
 _LEAST_KEPT_BYTES, _LEAST_CHUNK_BYTES = 32 << 20, 16 << 20
+_LATTICE_OPTIONS = (
+    *("blank", "durations", "sigma"),
+    *("fastemit_lambda", "delay_penalty", "allow_blank_labels"),
+)
 
 
 class Batch:
-    def __init__(
-        self,
-        encoder_out: Tensor,
-        predictor_out: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        logit_lengths: Tensor,
-        target_lengths: Tensor,
-        dropout_keys: Tensor | None,
-        dtype: torch.dtype,
-        activation: str,
-        dropout: float,
-        blank: int,
-        durations: list[int] | None,
-        sigma: float,
-        fastemit_lambda: float,
-        delay_penalty: float,
-        negative_slope: float = 0.01,
-        allow_blank_labels: bool = False,
-    ) -> None:
-        self._inputs = (encoder_out, predictor_out, weight, bias)
-        self._labels = (targets, logit_lengths, target_lengths)
-        self._blank, self._tokens = blank, len(weight) - len(durations or ())
-        self._options = {
-            "blank": blank,
-            "durations": durations,
-            "sigma": sigma,
-            "fastemit_lambda": fastemit_lambda,
-            "delay_penalty": delay_penalty,
-            "allow_blank_labels": allow_blank_labels,
-        }
+    def __init__(self, inputs: Inputs) -> None:
+        sides, weight = (inputs.encoder_out, inputs.predictor_out), inputs.weight
+        self._inputs = inputs[:DIFFERENTIABLE]
+        self._labels = (inputs.targets, inputs.logit_lengths, inputs.target_lengths)
+        self._blank, self._tokens = inputs.blank, len(weight) - len(inputs.durations or ())
+        self._options = {name: getattr(inputs, name) for name in _LATTICE_OPTIONS}
         self._hidden = HiddenLayer(
-            self._inputs[:2], dtype, activation, negative_slope, dropout, dropout_keys
+            sides,
+            inputs.dtype,
+            inputs.activation,
+            inputs.negative_slope,
+            inputs.dropout,
+            inputs.dropout_keys,
         )
-        self._layer = output_layer.OutputLayer(weight, bias, dtype, dropout_gain(dropout))
-        self._nodes = encoder_out.shape[:2].numel() * predictor_out.shape[1]
+        gain = dropout_gain(inputs.dropout)
+        self._layer = layer.OutputLayer(weight, inputs.bias, inputs.dtype, gain)
+        self._nodes = sides[0].shape[:2].numel() * sides[1].shape[1]
 
     def forward(self, always_bounds: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         with torch.cuda.device_of(self._layer.weight):
@@ -121,7 +106,7 @@ class Batch:
     def _joiner(self, labels: Labels, probes: Probes | None = None) -> Joiner:
         weight = self._layer.weight
         allowed = self._rows_in_memory(_LEAST_CHUNK_BYTES)
-        rows = output_layer.rows_per_chunk(weight.device, allowed, weight.shape, weight.itemsize)
+        rows = layer.rows_per_chunk(weight.device, allowed, weight.shape, weight.itemsize)
         # Both buffers are made once, as many of slightly different sizes would fragment the heap.
         self._layer.reserve(rows := min(rows, self._nodes))
         buffer = weight.new_empty((rows, padded_width(self._hidden.units)))

@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._autograd import internals
-from .._core.errors import ArgumentError
-from .deferred.catching import STATUSES, catching, last_layer
-from .deferred.record import FuseStatus
+from ..._autograd import internals
+from ..._core.errors import ArgumentError
+from .catching import STATUSES, catching, is_worth_fusing, last_layer
+from .outcome import NARROW_HEAD, note_outcome
+from .record import FuseStatus
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -85,6 +86,24 @@ def fused_method(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
         with catching(module):
+            return method(module, *arguments, **keywords)
+
+    return call
+
+
+def fused_head(
+    method: Callable[..., Any], head_of: Callable[..., torch.nn.Module | None]
+) -> Callable[..., Any]:
+    """The same for a method that runs a CTC head. `head_of` takes its arguments, and names that."""
+
+    @functools.wraps(method)
+    def call(module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        head = head_of(module, *arguments, **keywords)
+        if not is_worth_fusing(head):
+            if head is not None and not torch.compiler.is_compiling():
+                note_outcome(type(module).__name__, NARROW_HEAD, is_lost=False)
+            return method(module, *arguments, **keywords)
+        with catching(module, head):
             return method(module, *arguments, **keywords)
 
     return call

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .joiner_batch import Batch
+from .batch import Batch
+from .inputs import Inputs
 
 
 @functools.cache
@@ -37,7 +38,7 @@ def _step(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     keys = torch.randint(2**31, (units + samples * frames * positions,), **seeded).int() | 1
     options = (dtype, "tanh", 0.25, 0, None, 0.0, 0.0, 0.0)
     arguments: list[Any] = [*inputs, targets, *lengths, keys.to(device), *options]
-    batch = Batch(*arguments)
+    batch = Batch(Inputs(*arguments))
     loss, saved, is_used = batch.forward(always_bounds=True)
     gradients = batch.backward([True] * 4, torch.ones_like(loss), saved, is_used)
     return [x.to("cpu") for x in (loss, *gradients) if x is not None]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.problem import real_type
+from ..._core.problem import real_type
+from ..layer import OutputLayer
 from .hidden import padded
-from .output_layer import OutputLayer
 
 # A token is ordinary if its bias is this near to the others', and its row at most this many times
 # as long. A masked one would drag the mean down, and cancel the sum when it is taken out again.

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import _joiner
-from .._core import integers
-from .._core.problem import DTYPES
+from .... import _joiner
+from ..._core import integers
+from ..._core.problem import DTYPES
 from .dropout import least_kept
 
 if TYPE_CHECKING:

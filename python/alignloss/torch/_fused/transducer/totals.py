@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.problem import real_type
+from ..._core.problem import real_type
+from ..layer import add_to_layer
 from .hidden import padded_width
 
 
@@ -37,14 +38,10 @@ class Totals:
     def add_to_layer(self, gradient: Tensor, rows: Tensor) -> None:
         """From some nodes' gradient of the logits, and their hidden rows."""
         total = self.tensors[2]
-        if total is None:
-            return
-        if not self.has_weight:
-            total[:, 0] += gradient.sum(0, dtype=total.dtype)
-        elif total.dtype == gradient.dtype:
-            total.addmm_(gradient.T, rows[:, : total.shape[1]])
-        else:
-            total += gradient.T @ rows[:, : total.shape[1]]
+        if total is not None and self.has_weight:
+            add_to_layer(total, None, gradient, rows[:, : total.shape[1]])
+        elif total is not None:
+            add_to_layer(None, total[:, 0], gradient, rows)
 
     def of_samples(self, samples: slice) -> Totals:
         sides = [None if x is None else x[samples] for x in self.tensors[:2]]

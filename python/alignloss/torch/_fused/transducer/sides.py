@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._numpy.labels import check_length_shape
-from .._autograd.upload import on_device
-from .._core.errors import ArgumentError, translated
+from ...._numpy.labels import check_length_shape
+from ..._autograd.upload import on_device
+from ..._core.errors import ArgumentError, translated
 
 
 def check_sides(encoder_out: Tensor, predictor_out: Tensor) -> None:

@@ -99,18 +99,14 @@ class OutputLayer:
         start, beta = (logits, 0) if self.bias is None else (self.bias, 1)
         return torch.addmm(start, hidden, self.weight.T, beta=beta, alpha=self.gain, out=logits)
 
-    def backpropagate(
-        self, gradient: Tensor, hidden: Tensor, totals: Sequence[Tensor | None], to_hidden: bool
-    ) -> Tensor | None:
-        """Adds to the weight's and the bias's gradients, and returns that of `hidden` if asked."""
-        weight_total, bias_total = totals
-        if bias_total is not None:
-            bias_total += gradient.sum(0, dtype=bias_total.dtype)
-        if weight_total is not None:
-            if weight_total.dtype == gradient.dtype:
-                weight_total.addmm_(gradient.T, hidden, alpha=self.gain)
-            else:
-                weight_total.add_(gradient.T @ hidden, alpha=self.gain)
-        if not to_hidden:
-            return None
-        return hidden.new_empty(hidden.shape).addmm_(gradient, self.weight, beta=0, alpha=self.gain)
+
+def add_to_layer(
+    weight_total: Tensor | None, bias_total: Tensor | None, gradient: Tensor, hidden: Tensor
+) -> None:
+    """Sums a layer's gradients, from some rows of its input and of its logits' gradient."""
+    if bias_total is not None:
+        bias_total += gradient.sum(0, dtype=bias_total.dtype)
+    if weight_total is not None and weight_total.dtype == gradient.dtype:
+        weight_total.addmm_(gradient.T, hidden)
+    elif weight_total is not None:
+        weight_total += gradient.T @ hidden

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from .._core.errors import ArgumentError
+from ..._core.errors import ArgumentError
 
 # By name, as importing them takes a second.
 _SHARDED_UNITS = {"FSDPModule", "FullyShardedDataParallel"}

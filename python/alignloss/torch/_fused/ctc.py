@@ -7,7 +7,7 @@ the forward pass makes the gradients while those logits are at hand, and no prod
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +18,32 @@ from .._autograd.operators import first_order
 from .._autograd.reduction import reduce, spread
 from .._autograd.upload import on_device
 from .._core import arguments
-from .._core.arguments import GivenLabels, Lengths
+from .._core.arguments import Lengths
 from .._core.problem import Problem, real_type
-from . import output_layer
+from . import layer
+from .inputs import Backward, declarations
 
 _MOST_SAMPLE_BYTES = 256 << 20  # A sample with more logits is cut in chunks, at one more product.
+
+
+class Inputs(NamedTuple):
+    """In the operators' order. The options that are missing here cannot be fused."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    targets: Tensor
+    input_lengths: Tensor
+    target_lengths: Tensor
+    early: list[bool]  # Which gradients the forward pass makes.
+    dtype: torch.dtype  # Of the products.
+    reduction: str
+    blank: int
+    zero_infinity: bool
+    allow_blank_labels: bool = False
+
+
+DIFFERENTIABLE = 3  # So many come first.
 
 
 def linear_ctc_loss(
@@ -55,82 +76,102 @@ def linear_ctc_loss(
     """
     arguments.check_reduction(reduction)
     arguments.check_scores("hidden", hidden, (2, 3), "(T, N, H) or (T, H)")
-    dtype = output_layer.check_layer({"hidden": hidden}, weight, bias)
+    dtype = layer.check_layer({"hidden": hidden}, weight, bias)
     batch = hidden if hidden.dim() == 3 else hidden.unsqueeze(1)
     labels = (targets, input_lengths, target_lengths)
-    loss = checked_layer_loss(batch, weight, bias, labels, dtype, reduction, blank, zero_infinity)
+    arguments.check_labels(labels, (batch.shape[1], batch.shape[0], weight.shape[0]), batch.is_cuda)
+    wanted = [x is not None and arguments.wants_gradient(x) for x in (batch, weight, bias)]
+    targets, frames, counts = arguments.as_own_tensors(labels)
+    inputs = Inputs(
+        hidden=batch,
+        weight=weight,
+        bias=bias,
+        targets=targets,
+        input_lengths=frames,
+        target_lengths=counts,
+        early=_early(dtype, reduction, wanted),
+        dtype=dtype,
+        reduction=reduction,
+        blank=blank,
+        zero_infinity=zero_infinity,
+    )
+    loss: Tensor = _forward(*inputs)[0]
     return loss if hidden.dim() == 3 else loss.reshape(())
 
 
-def checked_layer_loss(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: GivenLabels,
-    dtype: torch.dtype,
-    reduction: str,
-    blank: int,
-    zero_infinity: bool,
-    allow_blank_labels: bool = False,
-) -> Tensor:
-    """`linear_ctc_loss` of a layer whose sizes agree, and that multiplies in `dtype`."""
-    shape = (hidden.shape[1], hidden.shape[0], weight.shape[0])
-    arguments.check_labels(labels, shape, hidden.is_cuda)
-    # A float16 gradient would underflow without the scale that comes with the backward pass.
-    is_early = reduction != "none" and dtype != torch.float16
-    inputs = (hidden, weight, bias)
-    early = [is_early and x is not None and arguments.wants_gradient(x) for x in inputs]
-    options = (dtype, reduction, blank, zero_infinity, allow_blank_labels)
-    loss: Tensor = _forward(*inputs, *arguments.as_own_tensors(labels), early, *options)[0]
-    return loss
+def passes(inputs: Inputs, reduction: str, wanted: Sequence[bool]) -> tuple[Tensor, Backward]:
+    """Each sample's loss and the backward pass, where autograd and autocast are off.
+
+    `reduction` is only what the caller is expected to do. Any weights of the samples are right.
+    """
+    early = _early(inputs.dtype, reduction, wanted)
+    batch = _Batch(inputs._replace(reduction=reduction, early=early))
+    one = inputs.hidden.new_ones((), dtype=real_type(inputs.hidden))
+    expected = batch.weights(one)
+    losses, made = batch.run(expected, early)
+
+    def backward(upstream: Tensor) -> Sequence[Tensor | None]:
+        factors = upstream / expected
+        factor = factors[:1].sum()
+        # The two sides of a mean's division are rounded in different orders.
+        if any(early) and torch.allclose(factors, factor, 4 * torch.finfo(one.dtype).eps, 0):
+            return [None if x is None else _scaled(x, factor) for x in made]
+        return _Batch(inputs).run(upstream, wanted)[1]
+
+    return losses, backward
+
+
+def _early(dtype: torch.dtype, reduction: str, wanted: Sequence[bool]) -> list[bool]:
+    """A float16 gradient would underflow without the scale that comes with the backward pass."""
+    return [x and reduction != "none" and dtype != torch.float16 for x in wanted]
 
 
 class _Batch:
     """One pass over the operators' inputs."""
 
-    def __init__(
-        self,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        input_lengths: Tensor,
-        target_lengths: Tensor,
-        early: Sequence[bool],
-        dtype: torch.dtype,
-        reduction: str,
-        blank: int,
-        zero_infinity: bool,
-        allow_blank_labels: bool = False,
-    ) -> None:
-        self._allows_blank_labels = allow_blank_labels
-        self._inputs = (hidden, weight, bias)
-        self._early, self._dtype, self._reduction = early, dtype, reduction
-        self._options: dict[str, Any] = {"blank": blank, "zero_infinity": zero_infinity}
-        self._layer = output_layer.OutputLayer(weight, bias, dtype)
+    def __init__(self, inputs: Inputs) -> None:
+        hidden, weight, dtype, reduction = (
+            inputs.hidden,
+            inputs.weight,
+            inputs.dtype,
+            inputs.reduction,
+        )
+        self._allows_blank_labels = inputs.allow_blank_labels
+        self._inputs = (hidden, weight, inputs.bias)
+        self._early, self._dtype, self._reduction = inputs.early, dtype, reduction
+        self._options: dict[str, Any] = {
+            "blank": inputs.blank,
+            "zero_infinity": inputs.zero_infinity,
+        }
+        self._layer = layer.OutputLayer(weight, inputs.bias, dtype)
         frames, samples, _ = hidden.shape
-        labels = _on_host((targets, input_lengths, target_lengths))
+        labels = _on_host((inputs.targets, inputs.input_lengths, inputs.target_lengths))
         self._problem(labels, samples).validate()  # Now, so that errors number samples rightly.
         self._targets, self._frames, self._labels = labels[0], labels[1].long(), labels[2].long()
         self._divisors = on_device(self._labels, hidden.device) if reduction == "mean" else None
-        self._chunk_rows = output_layer.rows_per_chunk(
+        self._chunk_rows = layer.rows_per_chunk(
             weight.device, frames * samples // 7, weight.shape, dtype.itemsize
         )
 
     def forward(self) -> tuple[Tensor, ...]:
         hidden = self._inputs[0]
-        losses, gradients = self._run(hidden.new_ones((), dtype=real_type(hidden)), self._early)
+        scale = self.weights(hidden.new_ones((), dtype=real_type(hidden)))
+        losses, gradients = self.run(scale, self._early)
         loss = reduce(losses, self._reduction, self._divisors)
         return loss, *(loss.new_empty(0) if x is None else x for x in gradients)
 
     def backward(self, upstream: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        return self._run(upstream, wanted)[1]
+        return self.run(self.weights(upstream), wanted)[1]
 
-    def _run(self, upstream: Tensor, wanted: Sequence[bool]) -> tuple[Tensor, list[Tensor | None]]:
+    def weights(self, upstream: Tensor) -> Tensor:
+        """Each sample's part of the reduced loss's gradient."""
+        return spread(upstream, len(self._labels), self._reduction, self._divisors)
+
+    def run(self, scale: Tensor, wanted: Sequence[bool]) -> tuple[Tensor, list[Tensor | None]]:
+        """Each sample's loss, and the gradients of their sum with these weights."""
         hidden, weight, _ = self._inputs
-        scale = spread(upstream, len(self._labels), self._reduction, self._divisors)
         losses = scale.new_empty(scale.shape)
-        gradients = output_layer.new_gradients(self._inputs, wanted)
+        gradients = layer.new_gradients(self._inputs, wanted)
         longest = int(self._frames.max()) if len(scale) else 0
         most_rows = _MOST_SAMPLE_BYTES // max(len(weight) * self._dtype.itemsize, 1)
         rows = min(max(self._chunk_rows, min(longest, most_rows)), int(self._frames.sum()))
@@ -166,14 +207,14 @@ class _Batch:
         problem.compute(LATTICE, loss=losses, saved=saved)
         if all(x is None for x in gradients):
             return
-        to_hidden, *to_layer = gradients
+        to_hidden, to_weight, to_bias = gradients
         for nodes in reversed(chunks):
             if nodes is not chunks[-1]:  # The last chunk's logits are still there.
                 places, values, logits, chunk = multiply(nodes)
             chunk.compute(SCATTER, saved=saved, gradient=logits, scale=scale)
-            rows = self._layer.backpropagate(logits, values, to_layer, to_hidden is not None)
-            if to_hidden is not None and rows is not None:
-                to_hidden[places] = rows.to(to_hidden.dtype)
+            layer.add_to_layer(to_weight, to_bias, logits, values)
+            if to_hidden is not None:
+                to_hidden[places] = values.addmm_(logits, self._layer.weight, beta=0).to(to_hidden)
 
     def _groups(self, rows: int) -> Iterator[tuple[slice, tuple[Tensor, Tensor, Tensor]]]:
         """Runs of samples with at most `rows` frames, or else single samples, and their labels."""
@@ -216,11 +257,10 @@ def _on_host(labels: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Ten
 
 
 def _backward(wanted: Sequence[bool], upstream: Tensor, *rest: Any) -> Sequence[Tensor | None]:
-    made, inputs = rest[:3], rest[3:]
-    early = inputs[6]
-    if all(is_early or not is_wanted for is_early, is_wanted in zip(early, wanted)):
+    made, inputs = rest[:DIFFERENTIABLE], Inputs(*rest[DIFFERENTIABLE:])
+    if all(is_early or not is_wanted for is_early, is_wanted in zip(inputs.early, wanted)):
         return [_scaled(x, upstream) if is_wanted else None for x, is_wanted in zip(made, wanted)]
-    return _Batch(*inputs).backward(upstream, wanted)
+    return _Batch(inputs).backward(upstream, wanted)
 
 
 def _scaled(gradient: Tensor, upstream: Tensor) -> Tensor:
@@ -231,23 +271,20 @@ def _scaled(gradient: Tensor, upstream: Tensor) -> Tensor:
     )
 
 
-def _fake_forward(*inputs: Any) -> tuple[Tensor, ...]:
-    hidden, (early, _, reduction) = inputs[0], inputs[6:9]
+def _fake_forward(*given: Any) -> tuple[Tensor, ...]:
+    inputs = Inputs(*given)
+    hidden, early, reduction = inputs.hidden, inputs.early, inputs.reduction
     loss_shape = (hidden.shape[1],) if reduction == "none" else ()
-    shapes = (loss_shape, *(x.shape if is_early else (0,) for x, is_early in zip(inputs, early)))
+    shapes = (loss_shape, *(x.shape if is_early else (0,) for x, is_early in zip(given, early)))
     return tuple(hidden.new_empty(shape, dtype=real_type(hidden)) for shape in shapes)
 
 
 _forward = first_order(
     "linear_ctc_loss",
-    differentiable=("Tensor hidden", "Tensor weight", "Tensor? bias"),
-    others=(
-        *("Tensor targets", "Tensor input_lengths", "Tensor target_lengths", "bool[] early"),
-        *("ScalarType dtype", "str reduction", "int blank", "bool zero_infinity"),
-        "bool allow_blank_labels=False",
-    ),
+    differentiable=declarations(Inputs)[:DIFFERENTIABLE],
+    others=declarations(Inputs)[DIFFERENTIABLE:],
     kept=("hidden_gradient", "weight_gradient", "bias_gradient"),
-    forward=lambda *inputs: _Batch(*inputs).forward(),
+    forward=lambda *inputs: _Batch(Inputs(*inputs)).forward(),
     fake_forward=_fake_forward,
     backward=_backward,
 )

@@ -1,0 +1,1 @@
+"""`joint_rnnt_loss`: any joiner and its loss, a chunk of time at a time."""
