@@ -19,7 +19,7 @@ with _frameworks.required("jax"):
     import jax
     import jax.numpy as jnp
 
-    from . import _derivatives
+    from . import _derivatives, _sharding
     from ._handler import BAD_LABEL, BAD_PADDING, SHARES, Batch, Loss
 
 __all__ = ["ctc_loss", "rnnt_loss", "tdt_loss"]
@@ -166,13 +166,17 @@ def _run(compiled: Callable[..., Any], loss: Loss, log_epsilon: Any, *arguments:
     try:
         result = compiled(loss, log_epsilon, *arrays)
         # Only the CPU's handler reports bad values, so no other device is waited for.
-        if not isinstance(result, jax.core.Tracer) and result.devices().pop().platform == "cpu":
+        if not isinstance(result, jax.core.Tracer) and _is_on_cpu(result):
             result.block_until_ready()
     except (ValueError, jax.errors.JaxRuntimeError) as error:
         if not str(error).startswith("INVALID_ARGUMENT"):
             raise
         raise _InputError(str(error)) from None
     return result
+
+
+def _is_on_cpu(array: jax.Array) -> bool:
+    return all(device.platform == "cpu" for device in array.devices())
 
 
 def _as_array(name: str, value: Any) -> Any:
@@ -244,7 +248,7 @@ def _of_batch(
 
     # Under shard_map, this zero makes each array vary over every mesh axis that any of them does.
     # XLA drops the additions.
-    arrays = (logits, labels, logit_lengths, label_lengths, used_frames)
+    arrays = _sharding.split_alike([logits, labels, logit_lengths, label_lengths, used_frames])
     zero = sum(jnp.zeros_like(array, jnp.int32, shape=()) for array in arrays)
     logits, *batch = (array + jnp.zeros_like(zero, array.dtype) for array in arrays)
     costs = _derivatives.costs(loss, logits, Batch(*batch))

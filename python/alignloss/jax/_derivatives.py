@@ -88,17 +88,20 @@ class _Operation:
             jax.lax.broadcast(array, (size,)) if axis is None else jnp.moveaxis(array, axis, 0)
             for array, axis in zip(arrays, axes)
         ]
-        results = self._primitive.bind(*(jax.lax.collapse(x, 0, 2) for x in stacks), loss=loss)
-        unfolded = [result.reshape(stacks[0].shape[:2] + result.shape[1:]) for result in results]
-        return unfolded, [0] * len(results)
+        results = _sharding.on_folded(functools.partial(self._primitive.bind, loss=loss), stacks)
+        return results, [0] * len(results)
 
 
 def _lower(
     function: Callable[..., Any], platform: str | None, context: Any, *arrays: Any, loss: Loss
 ) -> Any:
+    is_partitioned = platform is not None and _sharding.is_left_to_the_compiler(context)
+    check = functools.partial(_handler.check, loss) if platform == "cpu" else None
+    if platform != "cuda" and _sharding.has_several_devices(context):
+        loss = loss.in_role(_handler.CHECKED_SHARD if is_partitioned else _handler.UNCHECKED_SHARD)
     compute: Callable[..., Any] = functools.partial(_unflattened, function, loss=loss)
-    if platform and _sharding.is_left_to_the_compiler(context):
-        compute = _sharding.by_sample(compute)
+    if is_partitioned:
+        compute = _sharding.by_sample(compute, check)
     return mlir.lower_fun(compute, True)(context, *arrays)
 
 
@@ -143,16 +146,21 @@ def _hessian_on_host(loss: Loss, logits: Any, batch: Batch, direction: Any) -> A
     places = np.arange(len(labels))[:, None], np.argsort(~used_frames, axis=1, kind="stable")
     scores, vector = (np.asarray(array, np.float64)[places] for array in (logits, direction))
     product = np.empty(logits.shape, logits.dtype)
-    product[places] = ctc_hessian_product(
-        scores,
-        vector,
-        labels,
-        logit_lengths,
-        label_lengths,
-        blank=loss.blank,
-        layout="NTC",
-        allow_blank_labels="allow_blank_labels" in dict(loss.options),
-    )
+    try:
+        product[places] = ctc_hessian_product(
+            scores,
+            vector,
+            labels,
+            logit_lengths,
+            label_lengths,
+            blank=loss.blank,
+            layout="NTC",
+            allow_blank_labels="allow_blank_labels" in dict(loss.options),
+        )
+    except ValueError:
+        if "role" not in dict(loss.options):  # Otherwise one device would fail alone.
+            raise
+        product[...] = np.nan
     return product
 
 

@@ -16,6 +16,8 @@ from .. import _libraries
 TARGET = "alignloss_loss"
 # Lengths that the handler reports as errors.
 BAD_PADDING, BAD_LABEL, SHARES = -1, -2, -3
+# What a call on one of several CPU devices does about a bad sample. See `Role` in the handler.
+UNCHECKED_SHARD, CHECKED_SHARD, _CHECK = 1, 2, 3
 _ATTRIBUTE_TYPES: dict[type, Any] = {int: np.int64, float: np.float64, tuple: np.int32}
 
 
@@ -32,6 +34,9 @@ class Loss(NamedTuple):
     def has_positions(self) -> bool:
         return "U + 1" in self.axes
 
+    def in_role(self, role: int) -> Loss:
+        return self._replace(options=(*self.options, ("role", role)))
+
 
 class Batch(NamedTuple):
     labels: jax.Array
@@ -43,6 +48,12 @@ class Batch(NamedTuple):
 def on_cpu(loss: Loss, logits: jax.Array, batch: Batch, *scale: jax.Array) -> Any:
     """The losses, followed by the gradient if there is a `scale` for it."""
     return _call(loss, logits, batch, scale, batch.used_frames)
+
+
+def check(loss: Loss, logits: jax.Array, *integers: jax.Array) -> None:
+    """Fails if the labels or either lengths are bad. They may have more samples than `logits`."""
+    call = jax.ffi.ffi_call(TARGET, [], has_side_effect=True)
+    call(logits[:0], *integers, **_attributes(loss.in_role(_CHECK)))
 
 
 def on_cuda(loss: Loss, logits: jax.Array, batch: Batch, *scale: jax.Array) -> Any:
@@ -66,14 +77,14 @@ def _call(loss: Loss, logits: jax.Array, batch: Batch, scale: Any, gaps: jax.Arr
         inputs.append(gaps)
     # Arrays stand for the results, as they also tell shard_map how each varies over the mesh.
     costs = jnp.zeros_like(batch.logit_lengths, jnp.promote_types(logits.dtype, jnp.float32))
-    options = {name: _ATTRIBUTE_TYPES[type(value)](value) for name, value in loss.options}
-    return jax.ffi.ffi_call(TARGET, [costs, logits] if scale else [costs])(
-        *inputs,
-        kind=np.int64(loss.kind),
-        blank=np.int64(loss.blank),
-        has_paddings=loss.has_paddings,
-        **options,
-    )
+    call = jax.ffi.ffi_call(TARGET, [costs, logits] if scale else [costs])
+    return call(*inputs, **_attributes(loss))
+
+
+def _attributes(loss: Loss) -> dict[str, Any]:
+    options = (("kind", loss.kind), ("blank", loss.blank), *loss.options)
+    typed = {name: _ATTRIBUTE_TYPES[type(value)](value) for name, value in options}
+    return typed | {"has_paddings": loss.has_paddings}
 
 
 def _register() -> None:

@@ -5,9 +5,11 @@
 //       -> loss[, gradient]
 //
 // Logits are batch-major. `gaps` is on the CPU whether each frame is used, and on CUDA the core's
-// `row_nodes`. The attributes are `kind`, `blank`, `has_paddings` and the core's options.
+// `row_nodes`. The attributes are `kind`, `blank`, `has_paddings`, `role` and the core's options.
 #include <sys/mman.h>
 
+#include <cstdio>
+#include <cstring>
 #include <functional>
 
 #include "operator/blank_labels.h"
@@ -18,6 +20,19 @@ namespace alignloss::hook {
 namespace {
 
 namespace ffi = xla::ffi;
+
+// What a call on the CPU does about a bad sample. A device that fails alone leaves the others
+// waiting in their next collective, until XLA aborts the process.
+enum Role : int64_t {
+  kAlone = 0,           // Fails.
+  kUncheckedShard = 1,  // Gives NaN, and prints the cause.
+  kCheckedShard = 2,    // Gives NaN, upon which all devices run a kCheck of the whole batch.
+  kCheck = 3,           // Fails, but computes nothing. Its logits have no samples.
+};
+
+constexpr char kShardWarning[] =
+    "alignloss: warning: among one device's samples, %s. Their losses and gradients are NaN, as an "
+    "error would leave the other devices waiting.\n";
 
 Tensor view(const ffi::AnyBuffer& buffer, const char* name) {
   const ffi::DataType type = buffer.element_type();
@@ -74,6 +89,13 @@ void report_marked_lengths(const Tensor& logit_lengths, const Tensor& label_leng
   }
 }
 
+void fill_with_nan(ffi::RemainingRets outputs) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const ffi::AnyBuffer buffer = *value_of(outputs.get<ffi::AnyBuffer>(i));
+    std::memset(buffer.untyped_data(), 0xff, buffer.size_bytes());  // In each type.
+  }
+}
+
 // Each row's node, once the used frames have moved together. Empty if none has to move.
 std::vector<int64_t> close_gaps(const alignloss_problem& problem, const Tensor& used_frames) {
   used_frames.require_like(Type::kOther, {problem.samples, problem.frames});
@@ -115,7 +137,10 @@ void run(alignloss_device device, ffi::RemainingArgs inputs, ffi::RemainingRets 
   const auto output = [&](int index, const char* name) {
     return view(*value_of(outputs.get<ffi::AnyBuffer>(index)), name);
   };
-  const Tensor logits = input(0, "logits"), labels = input(1, "labels");
+  const int64_t role = attribute_or<int64_t>(attributes, "role", kAlone);
+  const Tensor labels = input(1, "labels");
+  Tensor logits = input(0, "logits");
+  if (role == kCheck) logits.shape[0] = labels.shape[0];
   const bool has_paddings = attribute_or(attributes, "has_paddings", true);
   const Tensor logit_lengths = input(2, has_paddings ? "logit_paddings" : "output_length");
   const Tensor label_lengths = input(3, has_paddings ? "label_paddings" : "target_length");
@@ -126,7 +151,6 @@ void run(alignloss_device device, ffi::RemainingArgs inputs, ffi::RemainingRets 
   const int64_t kind_by_rank = logits.shape.size() == 4 ? ALIGNLOSS_RNNT : ALIGNLOSS_CTC;
   Batch batch(attribute_or(attributes, "kind", kind_by_rank), Order::kBatchMajor, logits, labels,
               logit_lengths, label_lengths);
-  if (device == ALIGNLOSS_CPU) report_marked_lengths(logit_lengths, label_lengths, has_paddings);
 
   alignloss_problem& problem = batch.problem;
   problem.device = device;
@@ -134,6 +158,18 @@ void run(alignloss_device device, ffi::RemainingArgs inputs, ffi::RemainingRets 
   problem.blank = value_of(attributes.get<int64_t>("blank"));
   read_options(attributes, problem);
   admit_blank_labels(problem, kKerasBlankLabelAdvice);
+  if (device == ALIGNLOSS_CPU) {
+    workspace_size(problem);  // Bad shapes and options fail on all devices alike.
+    try {
+      report_marked_lengths(logit_lengths, label_lengths, has_paddings);
+      if (role != kAlone) check(alignloss_validate(&problem));
+    } catch (const Error& error) {
+      if (role == kAlone || role == kCheck) throw;
+      if (role == kUncheckedShard) std::fprintf(stderr, kShardWarning, error.what());
+      return fill_with_nan(outputs);
+    }
+    if (role == kCheck) return;
+  }
 
   std::vector<int64_t> row_nodes;
   if (const size_t index = outputs.size() == 1 ? 4 : 5; inputs.size() > index) {

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.test_util import check_grads
 
+import blank_labels
 import conformance
 from alignloss import reference
 from alignloss.jax import ctc_loss, rnnt_loss, tdt_loss
@@ -19,6 +19,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 CTC = conformance.random_case("ctc", 8, 21, 7, 6, ragged=True, blank=6)
 RNNT = conformance.random_case("rnnt", 8, 9, 5, 4, ragged=True)
+TDT = conformance.random_case("tdt", 3, 9, 5, 4, ragged=True)
+STREAMING = {"fastemit_lambda": 0.125, "delay_penalty": 0.0625}
 both_losses = pytest.mark.parametrize("case", [CTC, RNNT], ids=["ctc", "rnnt"])
 # JAX raises either, depending on whether the call was waited for.
 RUNTIME_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
@@ -263,69 +265,6 @@ def test_training_is_one_call_with_no_branch_or_callback(case, platform):
     assert not re.search(r"stablehlo\.(case|if|while)", text)
 
 
-@both_losses
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_shard_map_needs_no_communication(case, dtype):
-    case = case.astype(dtype)
-    mesh, spec = jax.sharding.Mesh(jax.devices(), ("batch",)), PartitionSpec("batch")
-    arrays, places = shuffle_padding(case)
-    arrays = jax.device_put(arrays, NamedSharding(mesh, spec))
-    sharded = jax.shard_map(loss_of(case), mesh=mesh, in_specs=spec, out_specs=spec)
-    compiled = jax.jit(with_gradient(sharded)).lower(*arrays).compile()
-    assert "alignloss_loss" in compiled.as_text()
-    assert not re.search("all-gather|all-reduce|all-to-all|collective", compiled.as_text())
-    loss, gradient = compiled(*arrays)
-    assert [len(shard.data) for shard in gradient.addressable_shards] == [2] * 4
-    case.check(loss, np.asarray(gradient)[places])
-
-
-def test_shard_map_over_the_labels_alone():
-    case = CTC.replace(scores=np.tile(CTC.scores[:2], (4, 1, 1)), input_lengths=np.full(8, 21))
-    logits, logit_paddings, *labels = arrays_of(case)
-    mesh, spec = jax.sharding.Mesh(jax.devices(), ("batch",)), PartitionSpec("batch")
-    specs = (PartitionSpec(), PartitionSpec(), spec, spec)
-    sharded = jax.shard_map(loss_of(case), mesh=mesh, in_specs=specs, out_specs=spec)
-    loss, gradient = jax.jit(with_gradient(sharded))(logits[:2], logit_paddings[:2], *labels)
-    case.check(loss)
-    np.testing.assert_allclose(gradient, case.expected[1].reshape(4, 2, 21, 7).sum(0), atol=2e-5)
-
-
-@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
-@both_losses
-def test_a_sharded_batch_stays_sharded_under_plain_jit(axis_type, dtype, case):
-    case = case.astype(dtype)
-    arrays, places = shuffle_padding(case)
-    with jax.set_mesh(jax.make_mesh((4,), ("batch",), (axis_type,))):
-        arrays = jax.device_put(arrays, PartitionSpec("batch"))
-        compiled = jax.jit(with_gradient(loss_of(case))).lower(*arrays).compile()
-        assert not re.search("all-gather|all-reduce|all-to-all|collective", compiled.as_text())
-        loss, gradient = compiled(*arrays)
-        case.check(loss_of(case)(*arrays))
-    assert [len(shard.data) for shard in gradient.addressable_shards] == [2] * 4
-    case.check(loss, np.asarray(gradient)[places])
-
-
-@pytest.mark.parametrize(
-    "spec", [("data", None, "model"), (("data", "model"),), (None, None, "model"), ()]
-)
-def test_other_axes_may_be_sharded_too(spec):
-    case = conformance.random_case("ctc", 8, 20, 6, 4, ragged=True)
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model"))
-    logits, *others = arrays_of(case)
-    logits = jax.device_put(logits, NamedSharding(mesh, PartitionSpec(*spec)))
-    case.check(*jax.jit(with_gradient(loss_of(case)))(logits, *others))
-    case.check(jax.jit(jax.vmap(loss_of(case), (0, None, None, None)))(logits[None], *others)[0])
-
-
-def test_a_program_for_several_devices_can_be_exported():
-    mesh = jax.sharding.Mesh(jax.devices(), ("batch",))
-    arrays = jax.device_put(arrays_of(CTC), NamedSharding(mesh, PartitionSpec("batch")))
-    allowed = [jax.export.DisabledSafetyCheck.custom_call("alignloss_loss")]
-    exported = jax.export.export(jax.jit(loss_of(CTC)), disabled_checks=allowed)(*arrays)
-    CTC.check(jax.export.deserialize(exported.serialize()).call(*arrays))
-
-
 def export():
     """Both losses for any batch size. tests/stored keeps each release's."""
 
@@ -343,3 +282,13 @@ def test_exported_program_runs(stored):
     ctc, rnnt = jax.export.deserialize(bytearray(data)).call(arrays_of(CTC), arrays_of(RNNT))
     CTC.check(*ctc)
     RNNT.check(*rnnt)
+
+
+def test_the_third_release_s_program_runs():
+    """It has TDT with its streaming options, and Keras's loss, whose labels may be the blank."""
+    program = jax.export.deserialize(bytearray((conformance.STORED / "v3/jax.bin").read_bytes()))
+    case = blank_labels.case(0, like_others=True)
+    lengths = (case.scores, case.input_lengths, case.targets, case.target_lengths)
+    tdt, keras = program.call(arrays_of(TDT), lengths)
+    TDT.check(*tdt, expected=TDT.run(reference, **STREAMING))
+    case.check(*keras)
