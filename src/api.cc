@@ -8,6 +8,7 @@
 #include "core/call.h"
 #include "core/validate.h"
 #include "cpu/runtime/instruction_set.h"
+#include "cpu/runtime/interrupt.h"
 #include "cpu/runtime/thread_pool.h"
 #include "losses/registry.h"
 
@@ -57,10 +58,16 @@ const Backend& backend_for(const Problem& problem) {
   return cuda_backend(problem.kind);
 }
 
-const joiner::Kernels& kernels_for(const joiner::Layer& layer) {
-  const bool is_on_host = layer.device == ALIGNLOSS_CPU;
-  return (is_on_host ? cpu::instruction_set().backend : cuda_backend)(ALIGNLOSS_RNNT)
-      .joiner_kernels();
+template <typename Kernel, typename... Arguments>
+alignloss_status run_joiner(Kernel joiner::Kernels::* kernel, const joiner::Layer& layer,
+                            const Arguments&... arguments) {
+  return guard([&] {
+    const bool is_on_host = layer.device == ALIGNLOSS_CPU;
+    const auto& backend =
+        (is_on_host ? cpu::instruction_set().backend : cuda_backend)(ALIGNLOSS_RNNT);
+    const cpu::Interrupt interrupt(layer.should_stop, nullptr);
+    (backend.joiner_kernels().*kernel)(layer, arguments...);
+  });
 }
 
 static_assert(sizeof(alignloss_problem) == 376 && sizeof(alignloss_buffers) == 120 &&
@@ -180,22 +187,22 @@ alignloss_status alignloss_upload_integers(const int64_t* values, int64_t count,
 }
 
 alignloss_status alignloss_joiner_rows(const joiner::Layer* layer, const joiner::Rows* rows) {
-  return guard([&] { kernels_for(*layer).rows(*layer, *rows); });
+  return run_joiner(&joiner::Kernels::rows, *layer, *rows);
 }
 
 alignloss_status alignloss_joiner_backward(const joiner::Layer* layer, const joiner::Rows* gradient,
                                            void* to_encoded, void* to_predicted) {
-  return guard([&] { kernels_for(*layer).backward(*layer, *gradient, to_encoded, to_predicted); });
+  return run_joiner(&joiner::Kernels::backward, *layer, *gradient, to_encoded, to_predicted);
 }
 
 alignloss_status alignloss_joiner_bound(const joiner::Layer* layer,
                                         const alignloss_bounds* bounds) {
-  return guard([&] { kernels_for(*layer).bound(*layer, *bounds); });
+  return run_joiner(&joiner::Kernels::bound, *layer, *bounds);
 }
 
 alignloss_status alignloss_joiner_choose(const joiner::Layer* layer,
                                          const alignloss_choice* choice) {
-  return guard([&] { kernels_for(*layer).choose(*layer, *choice); });
+  return run_joiner(&joiner::Kernels::choose, *layer, *choice);
 }
 
 const char* alignloss_last_error(void) { return last_error.c_str(); }

@@ -140,6 +140,7 @@ cdef extern from *:
 
 
 cdef int check(alignloss_status status, invalid=*) except -1
+cdef int32_t signal_handler_raised(void* context) noexcept nogil
 
 
 cdef class Problem:

@@ -4,7 +4,7 @@
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uintptr_t
 
 from alignloss._binding cimport ALIGNLOSS_CPU, ALIGNLOSS_CUDA, alignloss_status, check
-from alignloss._binding cimport release_gil, take_gil
+from alignloss._binding cimport release_gil, signal_handler_raised, take_gil
 
 cdef extern from "joiner/joiner.h" nogil:
     enum:
@@ -26,6 +26,7 @@ cdef extern from "joiner/joiner.h" nogil:
         double negative_slope
         const uint32_t* unit_keys
         const uint32_t* node_keys
+        int32_t (*should_stop)(void*) noexcept nogil
 
     ctypedef struct Rows "alignloss_hidden_rows":
         const int64_t* nodes
@@ -99,7 +100,7 @@ cdef class Kernels:
         c.encoded, c.predicted, c.rounds_sums = at(sides[0]), at(sides[1]), rounds_sums
         c.activation, c.negative_slope = ACTIVATIONS[activation], negative_slope
         c.unit_keys, c.node_keys = <uint32_t*>at(keys[0]), <uint32_t*>at(keys[1])
-        c.least_kept = least_kept
+        c.least_kept, c.should_stop = least_kept, signal_handler_raised
 
     def rows(self, uintptr_t nodes, int64_t count, uintptr_t values):
         cdef Rows rows = Rows(<int64_t*>nodes, count, at(values))

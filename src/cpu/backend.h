@@ -28,7 +28,7 @@ class CpuBackend : public Backend {
                const alignloss_buffers& buffers) const override {
     if (stages & ALIGNLOSS_SCATTER)
       prefer_huge_pages(problem, buffers.gradient, buffers.gradient_strides);
-    const Interrupt interrupt(problem);
+    const Interrupt interrupt(problem.should_stop, problem.stop_context);
     with_batch(problem, {stages, buffers.saved != nullptr}, buffers,
                [](auto& batch) { batch.compute(); });
   }

@@ -48,4 +48,11 @@ ALIGNLOSS_EVERYWHERE Activated<V> activate(int activation, Real negative_slope, 
   }
 }
 
+// As in PyTorch, a dead ReLU stops even a gradient that is infinite or NaN, and nothing else does.
+template <typename V>
+ALIGNLOSS_EVERYWHERE V times_slope(int activation, V gradient, V slope) {
+  if (activation == ALIGNLOSS_RELU) return slope > 0 ? gradient : V{};
+  return gradient * slope;
+}
+
 }  // namespace alignloss::joiner

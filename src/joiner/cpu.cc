@@ -1,6 +1,7 @@
 // The joiner's kernels on the CPU. A vector holds neighbouring units of one node.
 #include <algorithm>
 
+#include "cpu/runtime/interrupt.h"
 #include "cpu/runtime/thread_pool.h"
 #include "cpu/simd/storage.h"
 #include "cpu/simd/wide.h"
@@ -53,21 +54,29 @@ class HiddenRow {
 
   ALIGNLOSS_INLINE static V rounded(V v) { return from_raw<Real, Score>(to_raw<Score>(v)); }
 
-  ALIGNLOSS_INLINE Activated<V> at(int64_t unit) const {
-    const V sum = load<Real>(encoded_ + unit) + load<Real>(predicted_ + unit);
-    const Activated<V> result =
-        activate<VectorMath<Real>>(kActivation, negative_slope_, rounds_sums_ ? rounded(sum) : sum);
-    if (!unit_keys_) return result;
-    Vec<uint32_t, kLanes<Real>> keys;
-    std::memcpy(&keys, unit_keys_ + unit, sizeof keys);
-    const auto is_kept = Vec<int32_t, kLanes<Real>>(keys * key_) >= least_kept_;
-    const V mask = __builtin_convertvector(is_kept & 1, V);  // A product, so that NaN is not lost.
-    return {result.value * mask, result.slope * mask};
+  ALIGNLOSS_INLINE V at(int64_t unit) const { return dropped(unit, activated(unit).value); }
+
+  ALIGNLOSS_INLINE V backpropagate(int64_t unit, V gradient) const {
+    return times_slope(kActivation, dropped(unit, gradient), activated(unit).slope);
   }
 
   const int64_t encoder_row, predictor_row;
 
  private:
+  ALIGNLOSS_INLINE Activated<V> activated(int64_t unit) const {
+    const V sum = load<Real>(encoded_ + unit) + load<Real>(predicted_ + unit);
+    return activate<VectorMath<Real>>(kActivation, negative_slope_,
+                                      rounds_sums_ ? rounded(sum) : sum);
+  }
+
+  ALIGNLOSS_INLINE V dropped(int64_t unit, V v) const {
+    if (!unit_keys_) return v;
+    Vec<uint32_t, kLanes<Real>> keys;
+    std::memcpy(&keys, unit_keys_ + unit, sizeof keys);
+    const auto is_kept = Vec<int32_t, kLanes<Real>>(keys * key_) >= least_kept_;
+    return v * __builtin_convertvector(is_kept & 1, V);  // A product, so that NaN is not lost.
+  }
+
   const Real *encoded_, *predicted_;
   const uint32_t* unit_keys_;
   uint32_t key_;
@@ -100,7 +109,7 @@ void write_rows(Row*, const Layer& layer, const Rows& rows) {
       const Row row(layer, rows.nodes[i]);
       Score* out = static_cast<Score*>(rows.values) + i * width;
       for (int64_t unit = 0, end = layer.units; unit < end; unit += kLanes<typename Row::Real>) {
-        store(out + unit, row.at(unit).value);
+        store(out + unit, row.at(unit));
       }
       std::fill(out + layer.units, out + width, Score{});
       out[layer.units] = to_score<Score>(1);
@@ -118,6 +127,7 @@ void add_to_sides(Row*, const Layer& layer, const Rows& gradient, void* to_encod
     const int64_t first = steps * part / threads * ALIGNLOSS_WIDTH_STEP;
     const int64_t end = std::min(steps * (part + 1) / threads * ALIGNLOSS_WIDTH_STEP, layer.units);
     for (int64_t i = 0; i < gradient.count; ++i) {
+      stop_if_interrupted(i);
       const Row row(layer, gradient.nodes[i]);
       const auto* values = static_cast<const typename Row::Score*>(gradient.values) + i * width;
       const auto row_of = [=](void* side, int64_t index) {
@@ -126,7 +136,7 @@ void add_to_sides(Row*, const Layer& layer, const Rows& gradient, void* to_encod
       Real *encoded = row_of(to_encoded, row.encoder_row),
            *predicted = row_of(to_predicted, row.predictor_row);
       for (int64_t unit = first; unit < end; unit += kLanes<Real>) {
-        const Vec<Real> term = load<Real>(values + unit) * row.at(unit).slope;
+        const Vec<Real> term = row.backpropagate(unit, load<Real>(values + unit));
         if (encoded) store(encoded + unit, load<Real>(encoded + unit) + term);
         if (predicted) store(predicted + unit, load<Real>(predicted + unit) + term);
       }
@@ -142,7 +152,7 @@ void bound_node(const Layer& layer, const alignloss_bounds& bounds, int64_t node
   const Real* own = static_cast<const Real*>(bounds.own.rows) + row.predictor_row * 2 * width;
   Vec<Real> sums[kMostProbes] = {}, square{};
   for (int64_t unit = 0, end = layer.units; unit < end; unit += kLanes<Real>) {
-    const Vec<Real> value = Row::rounded(row.at(unit).value);
+    const Vec<Real> value = Row::rounded(row.at(unit));
     square += value * value;
     ALIGNLOSS_UNROLL
     for (int k = 0; k < kMostProbes; ++k) {
@@ -165,6 +175,7 @@ void bound_nodes(Row*, const Layer& layer, const alignloss_bounds& bounds) {
   const int64_t positions = layer.positions, lines = layer.samples * positions;
   parallel_for(threads_for(layer, lines * layer.frames), lines, [&](int64_t line, int) {
     for (int64_t t = 0; t < layer.frames; ++t) {
+      stop_if_interrupted(t);
       const int64_t node = (line / positions * layer.frames + t) * positions + line % positions;
       if (bounds.is_wanted[node]) bound_node<Row>(layer, bounds, node);
     }

@@ -48,8 +48,8 @@ struct HiddenRow {
         predictor_row(predictor_row),
         key(layer.unit_keys ? layer.node_keys[node] : 0) {}
 
-  // Calls body(i, activated) for four units. The switch is outside the loop, as it is no cheaper
-  // than a ReLU.
+  // Calls body(i, activated, mask) for four units. The switch is outside the loop, as it is no
+  // cheaper than a ReLU.
   template <int kActivation = 0, typename Body>
   __device__ __forceinline__ void at(int unit, Body body) const {
     if constexpr (kActivation < ALIGNLOSS_LEAKY_RELU) {
@@ -66,7 +66,7 @@ struct HiddenRow {
           kActivation, Real(layer.negative_slope), layer.rounds_sums ? Real(Score(sum)) : sum);
       // A product, so that NaN is not lost.
       const Real mask = !layer.unit_keys || int32_t(keys.of[i] * key) >= layer.least_kept;
-      body(i, Activated<Real>{result.value * mask, result.slope * mask});
+      body(i, result, mask);
     }
   }
 
@@ -86,8 +86,9 @@ __global__ void __launch_bounds__(kThreads, kBlocks<Score>) write_rows(Layer lay
                              frame / int(layer.frames) * positions + node % positions);
   for (int unit = lane_index() * kQuad; unit < int(layer.width); unit += kWarp * kQuad) {
     Quad<Score> out;
-    row.at(unit, [&](int i, auto activated) {
-      out.of[i] = Score(unit + i < units ? activated.value : RealOf<Score>(unit + i == units));
+    row.at(unit, [&](int i, auto activated, auto mask) {
+      out.of[i] =
+          Score(unit + i < units ? activated.value * mask : RealOf<Score>(unit + i == units));
     });
     out.put(rows.values, index * layer.width + unit);
   }
@@ -135,7 +136,9 @@ __global__ void __launch_bounds__(kThreads, kBlocks<Real>)
         const HiddenRow<Score> row(layer, first + j * stride,
                                    is_predictor ? sample * frames + j : line,
                                    is_predictor ? line : sample * positions + j);
-        row.at(unit, [&](int i, auto unit) { sum.of[i] += Real(terms.of[i]) * unit.slope; });
+        row.at(unit, [&](int i, auto unit, Real mask) {
+          sum.of[i] += times_slope(layer.activation, Real(terms.of[i]) * mask, unit.slope);
+        });
       }
       sum.put(total, line * layer.width + unit);
     }
@@ -167,7 +170,9 @@ __global__ void __launch_bounds__(kThreads, kBlocks<Real> / 2 + 1)
     const HiddenRow<Score> row(layer, node, sample * frames + t, side_row);
     for (int unit = rank * kQuad; unit < int(layer.units); unit += kNodeLanes * kQuad) {
       Real values[kQuad];
-      row.at(unit, [&](int i, auto activated) { values[i] = Real(Score(activated.value)); });
+      row.at(unit, [&](int i, auto activated, Real mask) {
+        values[i] = Real(Score(activated.value * mask));
+      });
 #pragma unroll
       for (const Real value : values) square += value * value;
 #pragma unroll

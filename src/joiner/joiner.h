@@ -39,6 +39,7 @@ typedef struct alignloss_hidden_layer {
   const uint32_t* unit_keys; /* (width). NULL: no dropout. */
   const uint32_t* node_keys;
   int32_t least_kept;
+  int32_t (*should_stop)(void*); /* As in alignloss_problem. It is given NULL. */
 } alignloss_hidden_layer;
 
 /* The rows of some nodes, which are listed in ascending order. */

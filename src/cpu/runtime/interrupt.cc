@@ -8,9 +8,10 @@ namespace alignloss::cpu {
 
 using Clock = std::chrono::steady_clock;
 
-Interrupt::Interrupt(const Problem& problem)
-    : problem_(problem),
-      outer_(std::exchange(current(), problem.should_stop ? this : nullptr)),
+Interrupt::Interrupt(ShouldStop should_stop, void* context)
+    : should_stop_(should_stop),
+      context_(context),
+      outer_(std::exchange(current(), should_stop ? this : nullptr)),
       owner_(std::this_thread::get_id()),
       next_question_(Clock::now() + kInterval) {}
 
@@ -24,7 +25,7 @@ Interrupt*& Interrupt::current() {
 bool Interrupt::is_requested() {
   if (!is_requested_ && std::this_thread::get_id() == owner_ && Clock::now() >= next_question_) {
     const InFloatMode mode(owners_mode_);  // It runs the caller's code, such as signal handlers.
-    is_requested_ = problem_.should_stop(problem_.stop_context) != 0;
+    is_requested_ = should_stop_(context_) != 0;
     next_question_ = Clock::now() + kInterval;
   }
   return is_requested_;

@@ -6,18 +6,20 @@
 #include <cstdint>
 #include <thread>
 
-#include "core/problem.h"
 #include "cpu/runtime/float_mode.h"
 
 namespace alignloss::cpu {
 
-// While it lives, the jobs that its thread starts ask the problem's `should_stop` now and then.
+// While it lives, the jobs that its thread starts ask `should_stop` now and then.
 class Interrupt {
  public:
   // Long enough that a usual call never asks, as asking may mean waiting for Python's lock.
   static constexpr std::chrono::milliseconds kInterval{100};
 
-  explicit Interrupt(const Problem& problem);
+  using ShouldStop = int32_t (*)(void* context);
+
+  // Without a function, nothing is interrupted.
+  Interrupt(ShouldStop should_stop, void* context);
   ~Interrupt();
 
   // The one that this thread's work answers to, if any.
@@ -27,7 +29,8 @@ class Interrupt {
   bool is_requested();
 
  private:
-  const Problem& problem_;
+  ShouldStop should_stop_;
+  void* context_;
   Interrupt* outer_;
   std::thread::id owner_;
   FloatMode owners_mode_ = float_mode();

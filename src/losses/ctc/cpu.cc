@@ -9,7 +9,7 @@ template <>
 struct OnCpu<Ctc> final : CpuBackend<CtcLattice<float>, CtcLattice<double>> {
   size_t align(const Problem& problem, const alignloss_alignment* out) const override {
     if (problem.kind != ALIGNLOSS_CTC) return Backend::align(problem, out);
-    const Interrupt interrupt(problem);
+    const Interrupt interrupt(problem.should_stop, problem.stop_context);
     return problem.dtype == ALIGNLOSS_FLOAT64 ? align_batch<double>(problem, out)
                                               : align_batch<float>(problem, out);
   }

@@ -129,7 +129,7 @@ struct OnCpu<Monotonic> final : MonotonicBackend {
   size_t align(const Problem& problem, const alignloss_alignment* out) const override {
     const int threads =
         std::min<int64_t>(worthwhile_threads(problem.threads, problem.nodes()), problem.samples);
-    const Interrupt interrupt(problem);
+    const Interrupt interrupt(problem.should_stop, problem.stop_context);
     Arena arena(out ? out->workspace : nullptr);
     with_score_type(problem.dtype, [&](auto score) {
       const Repeated<Search<decltype(score)>> searches(problem, threads, arena);

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -47,6 +49,18 @@ def nodes_of(step):
     return int((step.labels[1] * (step.labels[2] + 1)).sum())
 
 
+def shares_computed(monkeypatch, step, **options):
+    """Of the nodes, those that the loss alone multiplies, and those that get a gradient."""
+    always_bound(monkeypatch)
+    rows, used, add = count_rows(monkeypatch), [], HiddenLayer.backpropagate
+    with torch.no_grad():
+        step.fused(*step.inputs, *step.labels, **options)
+    forward = sum(rows)
+    monkeypatch.setattr(HiddenLayer, "backpropagate", lambda *x: used.append(len(x[1])) or add(*x))
+    step.results(**options)
+    return forward / nodes_of(step), sum(used) / nodes_of(step)
+
+
 def mask_of(sides, share):
     """A newly drawn one, as the kernel applies it."""
     keys, width = dropout.draw_dropout_keys(*sides), sides[0].shape[2]
@@ -89,10 +103,10 @@ def test_dropping_everything_leaves_the_bias(forward_pass):
 
 @pytest.mark.parametrize("margin", [6, 10, 14])
 def test_a_sharp_model_skips_most_nodes_in_both_passes(monkeypatch, margin):
-    always_bound(monkeypatch)
-    step, rows = sharp(margin), count_rows(monkeypatch)
+    step = sharp(margin)
+    forward, backward = shares_computed(monkeypatch, step)
+    assert 0 < backward <= forward < 0.6 and backward < 0.4
     step.check()
-    assert sum(rows) < 2 * 0.6 * nodes_of(step)
 
 
 def test_only_unpadded_nodes_are_multiplied(monkeypatch):
@@ -128,6 +142,57 @@ def test_each_activation_on_small_and_large_sums(activation, width):
         for side in step.inputs[:2]:
             side.data *= torch.logspace(-5, 1.5, width)
         step.check(10 * tolerance, activation=activation)
+
+
+@pytest.mark.parametrize("incoming", [torch.inf, -torch.inf, torch.nan])
+@pytest.mark.parametrize("share", [0, 1])
+@pytest.mark.parametrize("activation", ["tanh", "relu", "sigmoid", "silu", "leaky_relu"])
+def test_a_gradient_that_overflowed_passes_the_units_as_in_pytorch(activation, share, incoming):
+    sides = [torch.tensor([[[-1, 0, 0.5]]], dtype=torch.float16, requires_grad=True) for _ in "12"]
+    keys = dropout.draw_dropout_keys(*sides)
+    layer = HiddenLayer([x.data for x in sides], torch.float16, activation, 0.01, share, keys)
+    gradient, totals = torch.full((1, 16), incoming).half(), torch.zeros(2, 1, 1, 16)
+    layer.backpropagate(torch.tensor([0]), gradient, list(totals))
+    hidden = getattr(F, activation)(sides[0] + sides[1]) * (1 - share)
+    expected = torch.stack(torch.autograd.grad(hidden, sides, gradient[None, :, :3]))
+    torch.testing.assert_close(totals[..., :3], expected.float(), equal_nan=True)
+
+
+def test_a_dead_unit_gets_no_gradient_where_float16_overflows():
+    step = transducer()
+    step.inputs[0].data[..., 0] = -100
+    step.inputs[2].data[:, 0] = 1000 * torch.randn(11)
+    with torch.autocast("cpu", torch.float16):
+        results = step.results(lambda *x: 1024 * step.fused(*x, activation="relu"))
+    assert all(x.isfinite().all() and not x[..., 0].any() for x in results[1:3])
+
+
+def test_ctrl_c_stops_the_bounds(device, monkeypatch):
+    """Signals that arrive during a call that never looks for them run the handler just once."""
+    if device == "shim":
+        pytest.skip("on a GPU the host only enqueues them")
+    step, seen, find = transducer((2000,), (1000,), 200, 2048), [], HiddenLayer.bounding_arcs
+
+    def handler(*_):
+        seen.append(True)
+        if len(seen) == 3:
+            raise KeyboardInterrupt
+
+    def interrupted(*arguments):
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+        try:
+            find(*arguments)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        pytest.fail("the bounds ran to their end")
+
+    monkeypatch.setattr(HiddenLayer, "bounding_arcs", interrupted)
+    before = signal.signal(signal.SIGALRM, handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            step.fused(*step.inputs, *step.labels, activation="gelu")
+    finally:
+        signal.signal(signal.SIGALRM, before)
 
 
 def test_a_line_of_nodes_that_is_longer_than_a_block():
@@ -228,12 +293,12 @@ def test_a_masked_class_beside_low_biases():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("mask", [-1e4, -1e9, LOWEST, -torch.inf])
 def test_masked_classes_do_not_stop_the_skipping(monkeypatch, mask, dtype):
-    always_bound(monkeypatch)
-    step, rows = sharp(10), count_rows(monkeypatch)
+    step = sharp(10)
     step.inputs[3].data[[0, 26, 27, 28]] = mask
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        forward, backward = shares_computed(monkeypatch, step)
         step.check(max(2e-5, 8 * torch.finfo(dtype).eps))
-    assert sum(rows) < 2 * 0.6 * nodes_of(step)
+    assert 0 < backward <= forward < 0.5
 
 
 EXTREMES = st.sampled_from([-torch.inf, LOWEST, -1e30, -1e9, -6e4, -300, -20, 0, 25, 300, 1e4, 1e9])
