@@ -144,7 +144,7 @@ def rnnt_align(
 
 def _plain(scores: Tensor, needed_by: str) -> Tensor:
     """One whose memory holds its values."""
-    real = scores.evaluate(needed_by) if isinstance(scores, Unevaluated) else scores
+    real = scores.values_for(needed_by) if isinstance(scores, Unevaluated) else scores
     return real.detach().resolve_neg()
 
 

@@ -14,7 +14,7 @@ from ._core import arguments
 from ._core.arguments import Lengths
 from ._core.errors import ArgumentError
 
-_LOSS = Loss(
+LOSS = Loss(
     "tdt_loss",
     _binding.TDT,
     "int blank, int[] durations, float sigma, float fastemit_lambda=0.0, float delay_penalty=0.0",
@@ -62,7 +62,7 @@ def tdt_loss(
         "fastemit_lambda": fastemit_lambda,
         "delay_penalty": delay_penalty,
     }
-    return _LOSS.compute(logits, (targets, logit_lengths, target_lengths), reduction, options)
+    return LOSS.compute(logits, (targets, logit_lengths, target_lengths), reduction, options)
 
 
 class TDTLoss(torch.nn.Module):

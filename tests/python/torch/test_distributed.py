@@ -65,6 +65,10 @@ FUSED = (fused_models.Transducer, fused_models.CtcModel)
 ENGINES = {
     "DDP": DistributedDataParallel,
     "DDP, finding unused": lambda x: DistributedDataParallel(x, find_unused_parameters=True),
+    "DDP, static graph": lambda x: DistributedDataParallel(x, static_graph=True),
+    "DDP, finding unused, loss outside": lambda x: ENGINES["DDP, finding unused"](x),
+    "DDP, static graph, loss outside": lambda x: ENGINES["DDP, static graph"](x),
+    "FSDP, loss outside": lambda x: shard(x),
     "DDP on the head": lambda x: wrap_each_child(x),
     "FSDP": lambda x: shard(x),
     "FSDP, head apart": lambda x: shard(x.head) and shard(x),
@@ -90,13 +94,16 @@ def of_rank(make, rank):
 def train_fused(make, engine, rank):
     """Two steps, of which the first changes the weights. The logits are an output, as is usual."""
     model = of_rank(make, rank)
-    model.forward = lambda: (model.loss_of(logits := model.logits()), logits)
+    is_loss_inside = "outside" not in engine
+    model.forward = lambda: (
+        (model.loss_of(x := model.logits()), x) if is_loss_inside else model.logits()
+    )
     fuse(model.head)
     wrapped = ENGINES[engine](model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(2):
         optimizer.zero_grad()
-        wrapped()[0].backward()
+        (wrapped()[0] if is_loss_inside else model.loss_of(wrapped())).backward()
         optimizer.step()
     whole = [x.full_tensor() if isinstance(x, DTensor) else x for x in model.parameters()]
     return [x.detach() for x in whole], fuse_status(model).fused, fuse_status(model).computed
@@ -153,6 +160,4 @@ def test_distributed_data_parallel(tmp_path, monkeypatch):
     for make, engine, rank in itertools.product(FUSED, ENGINES, range(2)):
         parameters, *counts = torch.load(tmp_path / f"{make.__name__}{engine}{rank}")
         torch.testing.assert_close(parameters, train_alone(make))
-        # A joiner's hidden layer must pass through FSDP's own function on its way into a unit.
-        is_fused = (engine, make) != ("FSDP, layer apart", fused_models.Transducer)
-        assert counts == ([2, 0] if is_fused else [0, 2]), (make, engine)
+        assert counts == [2, 0], (make, engine)

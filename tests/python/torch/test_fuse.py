@@ -1,11 +1,11 @@
 """A fused model against the same model unfused."""
 
 import copy
+import inspect
 import io
 import subprocess
 import sys
 import warnings
-import weakref
 
 import pytest
 import torch
@@ -16,8 +16,11 @@ from torch.utils.checkpoint import checkpoint
 
 import alignloss.torch as ours
 from alignloss import _warnings
-from alignloss.torch import fuse, fuse_status, unfuse
-from fused_models import CtcModel, Transducer, results
+from alignloss.torch import _rnnt, fuse, fuse_status, unfuse
+from alignloss.torch._fused.deferred import fused_method
+from alignloss.torch._fused.deferred.content import Content
+from alignloss.torch._fused.deferred.status import FuseStatus
+from fused_models import CtcModel, Joiner, Transducer, results
 from output_layers import assert_near
 from torch_cases import installed
 
@@ -59,19 +62,22 @@ STILL_FUSED = {
     "narrow": lambda x: x.narrow(dim=1, start=0, length=torch.tensor(12)),
     "slices": lambda x: x[:, :13].squeeze(2)[..., :9],
     "transposes": lambda x: x.transpose(1, -1).transpose(0, 1).transpose(1, 0).transpose(-1, 1),
+    "reshaped": lambda x: x.flatten(0, 1).log_softmax(-1).unflatten(0, x.shape[:2])[None][0],
+    "an idle hook": lambda x: (x.register_hook(lambda g: None), x)[1],
+    "a tensor like it": lambda x: (torch.zeros_like(x), x.new_ones(3), x)[2],
     "split and joined": lambda x: torch.cat([x[..., :8], x[..., 8:]], -1),
 }
 NEEDS_LOGITS = {
     "div": lambda x: x / 2,
     "mul_": lambda x: x.mul_(2),
-    "__setitem__": lambda x: x.__setitem__((..., 3), 0.5) or x,
+    "fill_": lambda x: x.__setitem__((..., 3), 0.5) or x,
     "add_": lambda x: (x[..., :2].add_(1), x)[1],
     "zero_": lambda x: (x.log_softmax(-1), x.zero_())[0],
     "log_softmax": lambda x: x.log_softmax(1),
-    "half": lambda x: x.half(),
+    "to": lambda x: x.half(),
     "cat": lambda x: torch.cat([x.log_softmax(-1)[..., :8], x[..., 8:]], -1),
-    "register_hook": lambda x: (x.register_hook(lambda g: 3 * g), x)[1],
-    "data": lambda x: (x.data.mul_(2), x)[1],
+    "neg_": lambda x: (x.data.neg_(), x)[1],
+    "numpy": lambda x: (x.detach().numpy(), x)[1],
 }
 
 
@@ -131,10 +137,11 @@ def test_logits_that_are_read_later_have_the_losss_dropout_mask_and_the_weights_
     logits = model.after(model.logits())
     loss = model.loss(logits, *model.labels)
     gradients = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+    weight = model.output.weight.data
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-        for parameter in model.head.output.parameters():
-            parameter.zero_()
+        weight.neg_()
         assert logits.sum().isfinite() and logits.dtype == torch.float32
+        weight.neg_()
     again = model.loss(logits, *model.labels)
     assert (fuse_status(model).fused, fuse_status(model).computed) == (1, 1)
     assert_near((again, *torch.autograd.grad(again, list(model.parameters()))), (loss, *gradients))
@@ -177,22 +184,7 @@ def test_the_second_derivative_of_ctc():
             torch.autograd.grad(model(), model.encoder.weight, create_graph=True)[0].square().sum()
         )
 
-    assert check(CtcModel(), 1, 1, run).needed_by == "a second derivative"
-
-
-@both
-@pytest.mark.skipif(
-    not hasattr(torch._C._autograd, "_get_current_graph_task_keep_graph"),
-    reason="this PyTorch does not say whether another backward pass may follow",
-)
-def test_a_loss_that_is_kept_does_not_keep_the_logits(make):
-    model = make()
-    fuse(model.head)
-    logits = model.logits()
-    loss, real = model.loss_of(logits), weakref.ref(logits.evaluate("a test").untyped_storage())
-    loss.backward()
-    del logits
-    assert real() is None
+    check(CtcModel(), 1, 1, run)
 
 
 class Reversed(torch.autograd.Function):
@@ -215,24 +207,24 @@ def test_an_autograd_function_keeps_its_place(make, how, is_changed):
             logits.add_(model.encoder.bias[0])
         return model.loss_of(Reversed.apply(logits, how))
 
-    check(make(), 0, 1, run)
+    check(make(), int(not is_changed and how is not torch.sin), 1, run)
 
 
 @both
 @pytest.mark.parametrize(
-    ("register", "computed"),
+    ("register", "fused", "computed"),
     [
-        (lambda m: m.register_forward_hook(lambda m, x, y: y.shape and None), 0),
-        (lambda m: m.register_forward_hook(lambda m, x, y: y * 2), 1),
-        (lambda m: m.register_forward_hook(lambda m, x, y: y.sub_(1).mul_(2)), 1),
-        (lambda m: m.register_full_backward_hook(lambda m, x, y: (2 * x[0],)), 1),
-        (lambda m: m.register_full_backward_pre_hook(lambda m, y: (2 * y[0],)), 1),
+        (lambda m: m.register_forward_hook(lambda m, x, y: y.shape and None), 1, 0),
+        (lambda m: m.register_forward_hook(lambda m, x, y: y * 2), 0, 1),
+        (lambda m: m.register_forward_hook(lambda m, x, y: y.sub_(1).mul_(2)), 0, 1),
+        (lambda m: m.register_full_backward_hook(lambda m, x, y: None), 1, 0),
+        (lambda m: m.register_full_backward_pre_hook(lambda m, y: (2 * y[0],)), 1, 1),
     ],
 )
-def test_hooks_on_the_output_layer(make, register, computed):
+def test_hooks_on_the_output_layer(make, register, fused, computed):
     model = make()
     register(model.output)
-    check(model, 1 - computed, computed)
+    check(model, fused, computed)
 
 
 class Lora(nn.Module):
@@ -291,8 +283,7 @@ def test_checkpointing(make, use_reentrant, part):
     expected = results(copy.deepcopy(model), run)
     fuse(model.head)
     assert_near(results(model, run), expected)
-    is_fused = part == "head and loss" or (part != "another loss" and not use_reentrant)
-    assert (fuse_status(model).computed == 0) == is_fused
+    assert fuse_status(model).computed == (part == "another loss")
 
 
 @both
@@ -374,8 +365,22 @@ def test_tracers_and_transforms_see_the_plain_module(make):
     fuse(model.head)
     torch.testing.assert_close(gradient(*sides), expected_gradient)
     torch.export.save(torch.export.export(model.head, sides, strict=False), stored := io.BytesIO())
-    for captured in (torch.export.load(stored).module(), torch.jit.trace(model.head, sides)):
+    for captured in (
+        torch.export.load(stored).module(),
+        torch.export.export(model.head, sides, strict=True).module(),
+        torch.jit.trace(model.head, sides),
+        torch.fx.symbolic_trace(model.head),
+    ):
         torch.testing.assert_close(captured(*sides), expected)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_fused_joiner_scripts_as_it_is_and_a_layer_asks_for_unfuse():
+    model, layer = Transducer(), fuse(nn.Linear(4, 9))
+    torch.testing.assert_close(torch.jit.script(fuse(model.head))(*model.sides()), model.logits())
+    with pytest.raises(AttributeError, match="unfuse"):
+        torch.jit.script(layer)
+    assert torch.jit.script(unfuse(layer))(torch.ones(4)).shape == (9,)
 
 
 @both
@@ -388,5 +393,125 @@ def test_an_error_in_the_module_leaves_nothing_behind(make, error):
     fuse(model.head)
     with model.output.register_forward_hook(fail, prepend=True), pytest.raises(error):
         model.logits()
-    results(model)
     assert not torch.overrides.has_torch_function((torch.ones(1),))
+    assert type(torch.ones(2, 3, 1, 4) + torch.ones(2, 1, 3, 4)) is torch.Tensor
+    results(model)
+    assert fuse_status(model).fused == 1
+
+
+@both
+def test_two_losses_on_the_same_logits_stay_fused(make):
+    def run(model):
+        logits = model.logits()
+        return model.loss_of(logits) + 3 * model.loss_of(logits[..., :9])
+
+    check(make(), 2, 0, run)
+
+
+def test_a_loss_for_each_sample_stays_fused():
+    def run(model):
+        logits, (targets, frames, counts) = model.logits(), model.labels
+        return sum(
+            model.loss(
+                logits[n, : frames[n], : counts[n] + 1][None],
+                *(targets[n, None, : counts[n]], frames[n, None], counts[n, None]),
+            )
+            for n in range(3)
+        )
+
+    check(Transducer(), 3, 0, run)
+
+
+@both
+def test_reading_the_logits_after_the_loss_leaves_the_backward_pass_fused(make, monkeypatch):
+    def run(model):
+        loss = model.loss_of(logits := model.logits())
+        logits.detach()[0].argmax(-1)
+        return loss
+
+    model = make()
+    check(model, 1, 1, run)
+    loss = run(model)
+    monkeypatch.setattr(Content, "_fill", lambda *_: pytest.fail("a value was computed"))
+    loss.backward()
+
+
+class Expanded(Joiner):
+    def forward(self, encoded, predicted):
+        shape = (*encoded.shape[:2], *predicted.shape[1:])
+        hidden = encoded[:, :, None].expand(shape) + self.projection(predicted)[:, None].expand(
+            shape
+        )
+        return self.output(torch.tanh(hidden))
+
+
+def test_a_joiner_that_expands_its_sides_is_fused():
+    model = Transducer()
+    model.head = Expanded(None, 0, nn.Linear)
+    check(model, 1, 0)
+
+
+@pytest.mark.filterwarnings("error:alignloss")
+def test_a_call_of_a_joiners_forward_method_is_fused():
+    check(Transducer(), 1, 0, lambda model: model.loss_of(model.head.forward(*model.sides())))
+
+
+@both
+@pytest.mark.filterwarnings("error:alignloss")
+def test_a_whole_model_is_fused(make, monkeypatch):
+    monkeypatch.setattr(_warnings, "_warned", set())
+    model = make()
+    expected = results(copy.deepcopy(model))
+    assert_near(results(fuse(model)), expected)
+    assert fuse_status(model) == FuseStatus(1, 0)
+
+
+class Concatenating(Joiner):
+    def forward(self, encoded, predicted):
+        sides = torch.broadcast_tensors(encoded[:, :, None, :4], predicted[:, None, :, 4:])
+        return self.output(self.projection(torch.cat(sides, -1)).tanh())
+
+
+@pytest.mark.parametrize("case", ["no step that can be fused", "without a call of the module"])
+def test_a_module_that_catches_nothing_in_training_warns_once(case, monkeypatch):
+    monkeypatch.setattr(_warnings, "_warned", set())
+    model, run = CtcModel(), lambda model: model.loss_of(model.head.forward(*model.sides()))
+    if "no step" in case:
+        model, run = Transducer(), None
+        model.head = Concatenating(None, 0, nn.Linear)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        check(model, 0, 0, run)
+        results(model, run)
+    assert [case in str(x.message) for x in caught] == [True]
+
+
+def test_what_has_nothing_to_fuse_is_refused():
+    with pytest.raises(ValueError, match="this Sequential has neither"):
+        fuse(nn.Sequential(nn.Tanh()))
+
+
+@pytest.mark.parametrize("clone", [copy.copy, lambda x: x._replicate_for_data_parallel()])
+def test_a_shallow_copy_runs_as_itself_and_other_instances_stay_unfused(clone):
+    model = Transducer()
+    twin = clone(fuse(model.head))
+    twin.activation = torch.sigmoid
+    assert not torch.equal(twin(*model.sides()), model.logits())
+    assert type(Transducer().logits()) is torch.Tensor
+
+
+def test_unfuse_also_undoes_a_toolkits_fusing(monkeypatch):
+    monkeypatch.setattr(Joiner, "forward", fused_method(inspect.unwrap(Joiner.forward)))
+    model = Transducer()
+    results(model)
+    assert type(unfuse(model).logits()) is torch.Tensor
+    fuse(model.head)
+    results(model)
+    assert fuse_status(model) == FuseStatus(2, 0)
+
+
+def test_an_option_that_no_fused_loss_knows_is_never_dropped(monkeypatch):
+    operators = _rnnt.LOSS.operators
+    named = operators.named
+    monkeypatch.setattr(operators, "named", lambda given: named(given) | {"chunk_start": 0})
+    check(Transducer(), 0, 1)

@@ -6,8 +6,9 @@ Each is looked up once. One that is missing costs a feature or some speed, and n
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -117,32 +118,118 @@ def seen_by_outer_jvp() -> Iterator[Callable[[Tensor], Tensor]]:
             yield lambda tensor: forward_ad.unpack_dual(tensor).primal
 
 
-# Makes a tensor subclass that has a shape and no memory: `(cls, shape, dtype=, device=)`.
-make_wrapper: Callable[..., Any] | None = _find("Tensor._make_wrapper_subclass")
-# Around a call that reads a subclass's own shape or graph, and must not reach its overrides.
-without_overrides: Callable[[], Any] = _find("_C.DisableTorchFunctionSubclass")
+_make_wrapper = _find("Tensor._make_wrapper_subclass")
+_without_dispatch = _find("_C._DisableTorchDispatch")
+_refuse_pointers = _find("_C._set_throw_on_mutable_data_ptr")
+_below_versions = _find("_C._AutoDispatchBelowADInplaceOrView")
+# Only builds with CUDA have these two.
+_word_refusal = _find("_C._set_storage_data_ptr_access_error_msg")
+_lift_refusal = _find("_C._clear_storage_data_ptr_access_error_msg")
+_has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
+_KEYS = _find("_C.DispatchKey")
+without_function_modes: Callable[[], Any] = _find("_C.DisableTorchFunction")
+NO_TORCH_FUNCTION = _find("_C._disabled_torch_function_impl")
+CAN_DEFER = None not in (
+    *(_make_wrapper, _without_dispatch, _refuse_pointers, _below_versions),
+    *(_has_kernel, _KEYS, NO_TORCH_FUNCTION, without_function_modes),
+)
 
 
-def version_of(tensor: Tensor) -> int:
-    """It rises with each change in place."""
-    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+def without_memory(
+    kind: type,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    refusal: str,
+) -> Any:
+    """A tensor of a subclass. C++ code that asks for its memory gets an error, and no null."""
+    tensor = _make_wrapper(kind, shape, strides, offset, dtype=dtype, device=device)
+    _refuse_pointers(tensor)
+    if _word_refusal and _lift_refusal:
+        _word_refusal(_storage_of(tensor), refusal)
+    return tensor
+
+
+def _storage_of(wrapper: Tensor) -> int:
+    with without_function_modes():  # One would call the subclass's own method.
+        return int(Tensor.untyped_storage(wrapper)._cdata)
+
+
+def point_at(wrapper: Tensor, real: Tensor) -> None:
+    """Gives such a tensor the memory and the shape of a real one, unseen by autograd."""
+    if _lift_refusal:
+        _lift_refusal(_storage_of(wrapper))
+    with _without_dispatch(), _below_versions():
+        wrapper.set_(real.untyped_storage(), real.storage_offset(), real.shape, real.stride())
+
+
+def count_change(tensor: Tensor) -> None:
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+
+
+def on_data_assignment(action: Callable[[Tensor], None]) -> object:
+    """Has `a.data = b` call `action(b)` first if either is a subclass, while the result is kept."""
+    library, name = torch.library.Library("aten", "IMPL"), "_has_compatible_shallow_copy_type"
+    ask = getattr(torch.ops.aten, name).default
+
+    def kernel(keys: Any, target: Tensor, source: Tensor) -> Any:
+        action(source)
+        return ask.redispatch(keys.remove(_KEYS.PythonTLSSnapshot), target, source)
+
+    library.impl(name, kernel, "PythonTLSSnapshot", with_keyset=True)
+    return library
+
+
+@functools.cache
+def decomposition(operation: Any) -> Callable[..., Any] | None:
+    """PyTorch's own code for an operation that is only made of others."""
+    name, key = operation.name(), _KEYS.CompositeImplicitAutograd
+    is_composite = _has_kernel(name, key) and not _has_kernel(name, _KEYS.CPU)
+    return functools.partial(operation._op_dk, key) if is_composite else None
+
+
+def written_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    return [args[i] if i < len(args) else kwargs.get(name) for i, name in _written(operation)]
+
+
+@functools.cache
+def _written(operation: Any) -> list[tuple[int, str]]:
+    declared = enumerate(operation._schema.arguments)
+    return [(i, x.name) for i, x in declared if x.alias_info and x.alias_info.is_write]
+
+
+_graph_task = _find("_C._current_graph_task_id", lambda: -1)
+
+
+def is_in_backward() -> bool:
+    return bool(_graph_task() != -1)
+
+
+def _has_saving_hooks() -> bool | None:
+    """Before PyTorch 2.8 they cannot be read, but they cannot be disabled while they are set."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return None
+    except RuntimeError:
+        return True
+
+
+_top_saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+# The hooks through which autograd now saves tensors, as under a checkpoint, or None.
+saving_hooks: Callable[[], Any] = (
+    functools.partial(_top_saving_hooks, False) if _top_saving_hooks else _has_saving_hooks
+)
 
 
 def remove_hooks(module: torch.nn.Module, is_ours: Callable[[Any], bool]) -> None:
     """Handles cannot do it, as a copy of the module has none."""
-    tables = [
-        x
-        for name, x in vars(module).items()
-        if name.startswith("_forward_") and isinstance(x, dict)
-    ]
-    for key in [key for table in tables for key, hook in table.items() if is_ours(hook)]:
-        for table in tables:
-            table.pop(key, None)
+    hooks = module._forward_pre_hooks
+    for key in [key for key, hook in hooks.items() if is_ours(hook)]:
+        del hooks[key]
 
 
 # A decorator, like `torch.compiler.disable`, that imports the compiler only at the first call.
 never_compiled: Callable[[Any], Any] = _find("_disable_dynamo", lambda function: function)
-# In a backward pass, whether another may follow.
-keeps_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph", _always)
-
-VIEW_QUERIES = (_find("Tensor._base.__get__"), _find("Tensor._is_view"))

@@ -55,6 +55,8 @@ class Operators:
             self._gradient_vjp,
             self._gradient_jvp,
         )
+        self.bare_forward = getattr(torch.ops.alignloss, name).default
+        self.bare_backward = getattr(torch.ops.alignloss, f"{name}_backward").default
         if hessian:
             self._hessian = operator(
                 f"{name}_hessian_product(Tensor vector, {inputs}) -> Tensor",
@@ -87,11 +89,16 @@ class Operators:
             problem.admit_blank_labels(warn_of_blank_label)
         return problem
 
+    def saved_size(self, like: Tensor, *rest: Any) -> int:
+        """For scores with this shape, type and device."""
+        row = torch.empty(like.shape[-1], dtype=like.dtype, device=like.device)
+        return self._problem(row.expand(like.shape), *rest).saved_size()
+
     def _problem(self, scores: Tensor, *rest: Any) -> Problem:
         check_labels(rest[:3], batch_major(scores.shape), scores.is_cuda)  # A graph has not.
-        return self.problem(scores, rest[:3], self._named(rest[3:]))
+        return self.problem(scores, rest[:3], self.named(rest[3:]))
 
-    def _named(self, options: Sequence[Any]) -> dict[str, Any]:
+    def named(self, options: Sequence[Any]) -> dict[str, Any]:
         """The dispatcher leaves out trailing options that have their defaults."""
         return self.defaults | dict(zip(self.defaults, options))
 
@@ -116,7 +123,7 @@ class Operators:
     def _compute_hessian_product(self, vector: Tensor, scores: Tensor, *rest: Any) -> Tensor:
         assert self._hessian_product
         arrays = map(as_array, (scores, vector, *rest[:3]))
-        product = self._hessian_product(*arrays, **self._named(rest[3:]))
+        product = self._hessian_product(*arrays, **self.named(rest[3:]))
         return torch.from_numpy(product).to(scores)
 
     def _loss_vjp(self, ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:

@@ -26,7 +26,9 @@ from .loss_operators import HessianProduct, Operators
 from .reduction import reduce, spread
 from .upload import on_device
 
-host.configure(torch, DTYPES, internals.OBSERVERS, ArgumentError, warn_of_blank_label, integers)
+# A checkpoint's two runs must save the same tensors, though only one may have met a stand-in.
+_OBSERVERS = (*internals.OBSERVERS, internals.saving_hooks)
+host.configure(torch, DTYPES, _OBSERVERS, ArgumentError, warn_of_blank_label, integers)
 
 
 class Loss:
@@ -49,8 +51,7 @@ class Loss:
         mean_per_label: bool = False,
         hessian: HessianProduct | None = None,
     ) -> None:
-        self._operators = Operators(name, kind, options, hessian)
-        self._name = name
+        self.operators = Operators(name, kind, options, hessian)
         self._kind, self._scores, self._mean_per_label = kind, scores, mean_per_label
 
     def compute(
@@ -72,11 +73,7 @@ class Loss:
 
         arguments.check_reduction(reduction)
         if isinstance(scores, Unevaluated):
-            loss = scores.fused_loss(self._kind, labels, reduction, options, self.compute)
-            if loss is not None:
-                return loss
-            scores = scores.evaluate(f"{self._name} with these options")
-            return self.compute(scores, labels, reduction, options, recompute)
+            scores.expected_reduction = reduction
         batch = self.batched(scores)
         if batch.dim() != scores.dim():
             loss = self.compute(batch, labels, reduction, options, recompute)
@@ -85,13 +82,13 @@ class Loss:
 
         is_per_label = reduction == "mean" and self._mean_per_label
         if is_plain and not is_compiling():
-            direct = DirectCall(self._operators, scores, labels, options)
+            direct = DirectCall(self.operators, scores, labels, options)
             losses = host.run(_record, scores, (direct, self, "none", options))
             counts = direct.label_counts() if is_per_label else None
         else:
             inputs = self._operator_inputs(scores, labels, options)
             keeps = arguments.wants_gradient(scores) and not recompute
-            losses, _ = self._operators.forward(keeps, *inputs)
+            losses, _ = self.operators.forward(keeps, *inputs)
             counts = on_device(inputs[3], losses.device) if is_per_label else None
         return reduce(losses, reduction, counts)
 
@@ -103,10 +100,10 @@ class Loss:
 
     def backward_by_operators(self, ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         """For a fast route's backward pass that is itself differentiated, batched or traced."""
-        return self._operators.backward(*self._backward_inputs(ctx, upstream)), None
+        return self.operators.backward(*self._backward_inputs(ctx, upstream)), None
 
     def backward_by_hand(self, ctx: Any, upstream: Tensor) -> Tensor:
-        return self._operators.backward_by_hand(*self._backward_inputs(ctx, upstream))
+        return self.operators.backward_by_hand(*self._backward_inputs(ctx, upstream))
 
     def _backward_inputs(self, ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
         call, _, reduction, options = ctx.request
@@ -119,7 +116,7 @@ class Loss:
     def _operator_inputs(
         self, scores: Tensor, labels: GivenLabels, options: dict[str, Any]
     ) -> tuple[Any, ...]:
-        values = [options.get(name, default) for name, default in self._operators.defaults.items()]
+        values = [options.get(name, default) for name, default in self.operators.defaults.items()]
         return scores, *arguments.as_own_tensors(labels), *values
 
 

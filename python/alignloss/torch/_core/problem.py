@@ -108,8 +108,11 @@ class Problem:
     def new_loss(self) -> Tensor:
         return torch.empty(self.samples, dtype=self._real, device=self.device)
 
+    def saved_size(self) -> int:
+        return self._core.saved_size()
+
     def new_saved(self) -> Tensor:
-        return torch.empty(self._core.saved_size(), dtype=torch.uint8, device=self.device)
+        return torch.empty(self.saved_size(), dtype=torch.uint8, device=self.device)
 
     def compute(
         self,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -11,20 +10,10 @@ from torch import Tensor
 from ..._align import TransducerAlignment
 from .arguments import GivenLabels
 
-PlainLoss = Callable[[Tensor, GivenLabels, str, dict[str, Any]], Tensor]
-
 
 class Unevaluated(Tensor):
-    @abc.abstractmethod
-    def fused_loss(
-        self,
-        kind: int,
-        labels: GivenLabels,
-        reduction: str,
-        options: dict[str, Any],
-        plain: PlainLoss,
-    ) -> Tensor | None:
-        """The loss, if it can be had without the logits. `plain` computes it from them."""
+    # What its next loss will be reduced by, so that the forward pass can make the gradients.
+    expected_reduction = "none"
 
     @abc.abstractmethod
     def fused_alignment(
@@ -33,5 +22,5 @@ class Unevaluated(Tensor):
         """A transducer's best path, if it can be had without the logits."""
 
     @abc.abstractmethod
-    def evaluate(self, needed_by: str) -> Tensor:
-        """The real tensor."""
+    def values_for(self, needed_by: str) -> Tensor:
+        """The real values, only to be read, and with no gradient."""

@@ -1,146 +1,179 @@
-"""Starts deferred logits, from the calls that a fused module makes."""
+"""Makes the first stand-in, from the calls that a fused module makes."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import weakref
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._autograd import internals
 from ..._core.devices import is_served
 from ..._core.problem import DTYPES
-from .outcome import NOTHING_CAUGHT, note_outcome
-from .recipe import Layer, Recipe
-from .record import Family, FuseStatus
-from .rules import are_ordinary, copy_of_layer, leaves_of
-from .tensor import Deferred, Function
-
-STATUSES: weakref.WeakKeyDictionary[torch.nn.Module, FuseStatus] = weakref.WeakKeyDictionary()
+from .meanings import Hidden
+from .places import Place
+from .status import Call
+from .tensor import Function, StandIn, are_ordinary, record
 
 _SUMS = (Tensor.add, Tensor.__add__, torch.add)
+# Every kind of checkpoint runs its function from one of these, both times.
+_REPLAYERS = (torch.autograd.function.__file__, torch.utils.checkpoint.__file__)
 
 
-def catching(
-    module: torch.nn.Module, head: torch.nn.Module | None = None
-) -> contextlib.AbstractContextManager[Any]:
-    """Around a call of `module`. It catches the product of a CTC `head`, or else a joiner's sum."""
-    if torch.compiler.is_compiling():
-        _say_that_the_compiler_traces(type(module).__name__, module.training)
-        return contextlib.nullcontext()
-    is_observed = internals.is_jit_tracing() or any(test() for test in internals.OBSERVERS)
-    if is_observed or None in (internals.make_wrapper, internals.without_overrides):
-        return contextlib.nullcontext()
-    note_outcome(type(module).__name__, NOTHING_CAUGHT)
-    return _Catcher(module, head)
+class _UnderWay(threading.local):
+    def __init__(self) -> None:
+        self.catchers: list[Catcher] = []
 
 
-def is_worth_fusing(head: torch.nn.Module | None) -> bool:
-    """With fewer classes than inputs, a CTC head's logits are smaller than what stands for them."""
-    classes, units = getattr(head, "out_features", 0), getattr(head, "in_features", 0)
-    if isinstance(head, torch.nn.Conv1d):
-        classes, units = head.out_channels, head.in_channels
-    return classes > units
+_under_way = _UnderWay()
 
 
-def last_layer(module: torch.nn.Module) -> torch.nn.Module | None:
-    layers = [x for x in module.modules() if isinstance(x, (torch.nn.Linear, torch.nn.Conv1d))]
-    return layers[-1] if layers else None
+def is_observed() -> bool:
+    """By a tracer, a transform or a mode, which must see the module as it is."""
+    return internals.is_jit_tracing() or any(test() for test in internals.OBSERVERS)
 
 
-@internals.constant_while_compiling
-def _say_that_the_compiler_traces(owner: str, is_training: bool) -> bool:
-    FuseStatus().note_need(owner, "a compiled or exported graph", is_training)
-    return True
+class Catcher(TorchFunctionMode):
+    """Catches a joiner's sum, and the product of a CTC `head` if one is given."""
 
-
-class _Catcher(TorchFunctionMode):
-    def __init__(self, module: torch.nn.Module, head: torch.nn.Module | None) -> None:
+    def __init__(
+        self, module: torch.nn.Module, head: torch.nn.Module | None, *, sums: bool, always: bool
+    ) -> None:
+        """With `always`, a loss is known to follow, so the head's size does not matter."""
         super().__init__()
-        self._module, self._head = module, head
-        self._families: list[Family] = []
+        self._module, self._head, self._sums, self._always = module, head, sums, always
+        self.calls: list[Call] = []
+        self.frame: FrameType | None = None
+        self.saving_hooks = internals.saving_hooks()
 
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        for family in self._families:
-            family.is_in_module = False
+    def run(self, method: Function, *arguments: Any, **keywords: Any) -> Any:
+        catchers, depth = _under_way.catchers, len(_under_way.catchers)
+        try:
+            self.frame = sys._getframe()
+            catchers.append(self)
+            with self:
+                return method(*arguments, **keywords)
+        finally:
+            self.frame = None
+            del catchers[depth:]
 
     def __torch_function__(
         self, function: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        deferred = None
-        if not kwargs and not torch.compiler.is_compiling():
-            if self._head is None:
-                deferred = self._sum(*args) if function in _SUMS and len(args) == 2 else None
-            elif function is F.linear or function is F.conv1d:
-                deferred = self._product(function, *args)
-        return function(*args, **kwargs or {}) if deferred is None else deferred
+        if not (kwargs or torch.compiler.is_compiling()):
+            if self._sums and function in _SUMS and len(args) == 2:
+                if (total := self._sum(*args)) is not None:
+                    return total
+            elif (function is F.linear or function is F.conv1d) and self._is_of_head(args[1]):
+                hidden = head_input(self._module, args[0], self._head, self._always)
+                args = (hidden, *args[1:])
+        return function(*args, **kwargs or {})
 
-    def _sum(self, first: Any, second: Any) -> Deferred | None:
+    def _sum(self, first: Any, second: Any) -> Tensor | None:
         if not (_can_start(first, 4) and _can_start(second, 4) and first.device == second.device):
             return None
-        encoded, predicted = (first, second) if first.shape[2] == 1 else (second, first)
-        (samples, frames, _, width), positions = encoded.shape, predicted.shape[2]
+        given = [_without_repeats(x) for x in (first, second)]
+        operands = [first, second] if given[0].shape[2] == 1 else [second, first]
+        encoded, predicted = given if given[0].shape[2] == 1 else given[::-1]
+        (samples, frames, _, units), positions = encoded.shape, predicted.shape[2]
+        shape = (samples, frames, positions, units)
         # A decoder's step has one frame or one position, and its logits are always read.
         if (
             encoded.shape[2] != 1
             or min(frames, positions) == 1
-            or predicted.shape != (samples, 1, positions, width)
+            or predicted.shape != (samples, 1, positions, units)
+            or any(size not in (1, x) for y in operands for size, x in zip(y.shape, shape))
         ):
             return None
-        # Copies, as the caller may change its own in place before the logits are needed.
-        sides = (encoded.clone(), predicted.clone())
-        shape, dtype = (samples, frames, positions, width), torch.result_type(first, second)
-        recipe = Recipe(sides, class_axis=3)
-        return Deferred.record(
-            self._family(), lambda: sides[0] + sides[1], (), sides, recipe, shape, dtype
-        )
+        self.calls.append(call := Call(self._module, is_head=False))
 
-    def _product(
-        self, function: Function, hidden: Any, weight: Any, bias: Any = None, *geometry: Any
-    ) -> Deferred | None:
-        assert self._head is not None
-        if not (_can_start(hidden, 3) and self._is_of_head(weight)):
-            return None
-        axis = 2 if function is F.linear else 1
-        if axis == 1 and (weight.shape[2:], *geometry) != ((1,), (1,), (0,), (1,), 1):
-            return None
-        layer = copy_of_layer(hidden.movedim(axis, 2), weight.flatten(1), bias)
-        if layer is None:
-            return None
-        hidden, shape = hidden.clone(), list(hidden.shape)
-        shape[axis] = len(weight)
-        return Deferred.record(
-            self._family(),
-            functools.partial(_multiply, function, hidden, layer, weight.shape),
-            (),
-            [hidden, *leaves_of(layer)],
-            Recipe((hidden,), axis, layer=layer),
-            shape,
-            layer.dtype,
-        )
+        def make() -> StandIn:
+            # Copies, as the caller may change its own in place before the logits are needed.
+            sides = (encoded.clone(), predicted.clone())
+            wanted = tuple(map(call.may_train, operands))
+            hidden = Hidden(call, (sides[0][:, :, 0], sides[1][:, 0]), wanted)
+            corner = first[:2, :2, :2, :2] + second[:2, :2, :2, :2]  # It has the sum's order.
+            place, order = Place.whole(shape, range(4)), corner.stride()
+            compute = lambda: sides[0] + sides[1]  # noqa: E731
+            return record(
+                compute, [], hidden, place, like=corner, shape=shape, strides=order, call=call
+            )
+
+        total: Tensor = _Start.apply(make, first, second)
+        return total
 
     def _is_of_head(self, weight: Tensor) -> bool:
         head: Any = self._head
+        if head is None:
+            return False
         own = dict(head.named_parameters(recurse=False)).get("weight")
         # Reading a parametrised weight again would compute it again, so its size must tell.
-        classes = getattr(head, "out_features", None) or head.out_channels
-        return weight is own if own is not None else weight.dim() > 1 and len(weight) == classes
-
-    def _family(self) -> Family:
-        status = STATUSES.setdefault(self._module, FuseStatus())
-        self._families.append(Family(type(self._module).__name__, status))
-        return self._families[-1]
+        return weight is own if own is not None else weight.shape[:2] == head_size(head)
 
 
-def _multiply(function: Function, hidden: Tensor, layer: Layer, weight_shape: torch.Size) -> Tensor:
-    logits: Tensor = function(hidden, layer.weight.view(weight_shape), layer.bias)
-    return logits
+def head_size(head: Any) -> tuple[int, int]:
+    """Its classes and its inputs."""
+    if isinstance(head, torch.nn.Conv1d):
+        return head.out_channels, head.in_channels
+    return getattr(head, "out_features", 0), getattr(head, "in_features", 0)
+
+
+def head_input(module: torch.nn.Module, hidden: Any, head: Any, always: bool) -> Any:
+    """A copy of a CTC head's input as a stand-in, so that the product with it is recorded."""
+    if not _can_start(hidden, 3):
+        return hidden
+    is_convolution, (classes, units) = isinstance(head, torch.nn.Conv1d), head_size(head)
+    rows = hidden.numel() // max(units, 1)
+    is_trained = always or (module.training and torch.is_grad_enabled())
+    # A decoder's few rows of logits take less memory than the copies that would stand for them.
+    if not (is_trained or rows * classes > (rows + classes) * units):
+        return hidden
+    call = Call(module, is_head=True)
+
+    def make() -> StandIn:
+        own = hidden.clone(memory_format=torch.contiguous_format)
+        meaning = Hidden(call, (own.mT if is_convolution else own,), (call.may_train(hidden),))
+        place = Place.whole(own.shape, (0, 2, 1) if is_convolution else (0, 1, 2))
+        return record(own.clone, [], meaning, place, like=own)
+
+    return _Start.apply(make, hidden)
+
+
+def may_be_replayed_unfused(call: Call) -> bool:
+    """Whether a checkpoint may run the caller again, without the fused call that made its input."""
+    catcher = next((x for x in _under_way.catchers if call in x.calls), None)
+    frame: FrameType | None = sys._getframe()
+    while frame is not (catcher and catcher.frame) and frame:
+        if frame.f_code.co_filename in _REPLAYERS:
+            return True
+        frame = frame.f_back
+    return bool(internals.saving_hooks() != (catcher and catcher.saving_hooks))
+
+
+class _Start(torch.autograd.Function):
+    """A sum of its inputs, or a copy of one. The engine sums the gradient to each one's shape."""
+
+    @staticmethod
+    def forward(ctx: Any, make: Callable[[], StandIn], *inputs: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return make()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(upstream if is_wanted else None for is_wanted in ctx.needs_input_grad[1:])
+
+
+def _without_repeats(side: Tensor) -> Tensor:
+    """As it was before `expand`."""
+    frames, positions = (slice(None if side.stride(dim) else 1) for dim in (1, 2))
+    return side.detach()[:, frames, positions]
 
 
 def _can_start(tensor: Any, dimensions: int) -> bool:
@@ -150,4 +183,6 @@ def _can_start(tensor: Any, dimensions: int) -> bool:
         and tensor.dtype in DTYPES
         and tensor.numel() > 0
         and is_served(tensor)
+        and internals.CAN_DEFER
+        and not is_observed()
     )

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import operator
 import sys
-import threading
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from ..._autograd import internals
 from ..._core.errors import ArgumentError
-from .catching import STATUSES, catching, is_worth_fusing, last_layer
-from .outcome import NARROW_HEAD, note_outcome
-from .record import FuseStatus
+from . import status
+from .catching import Catcher, head_input, head_size, is_observed
+from .status import STATUSES, FuseStatus
 
 Module = TypeVar("Module", bound=torch.nn.Module)
+Method = Callable[..., Any]
+
+# The one switch: an attribute that `fuse` makes True and `unfuse` False. Without it, a module is
+# fused only by a toolkit's `install`. As a bool, it needs nothing of ours in a copy or a pickle.
+_SWITCH = "_is_fused_by_alignloss"
+_LAYERS = (torch.nn.Linear, torch.nn.Conv1d)
 
 
 def fuse(module: Module) -> Module:
@@ -42,14 +52,31 @@ def fuse(module: Module) -> Module:
     """
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(f"fuse takes a torch.nn.Module, not a {type(module).__name__}")
-    unfuse(module)
-    module.register_forward_pre_hook(_Hook(_enter), with_kwargs=True)
-    module.register_forward_hook(_Hook(_leave), prepend=True, always_call=True)
+    for part in module.modules():
+        if vars(part).get(_SWITCH) is False:
+            del vars(part)[_SWITCH]
+    # PyTorch's own classes are not ours to change. A container passes the call on to its last part.
+    target: Any = module
+    while _is_pytorchs(owner := _owner_of_forward(target)) and not isinstance(target, _LAYERS):
+        if not (parts := [x for x in target.children() if _layers(x) or not _is_pytorchs(type(x))]):
+            raise ArgumentError(
+                f"fuse takes a joiner or an output layer, but this {type(module).__name__} has "
+                "neither a forward method of its own, nor a Linear or Conv1d layer"
+            )
+        target = next(filter(_layers, reversed(parts)), parts[-1])
+    if not _is_pytorchs(owner):
+        if not getattr(owner.forward, "obeys_fuse", False):
+            owner.forward = _switchable(owner.forward, _run_as_asked)
+    else:
+        internals.remove_hooks(target, lambda hook: isinstance(hook, _Hook))
+        target.register_forward_pre_hook(_Hook())
+    vars(target)[_SWITCH] = True
+    _warn_if_bypassed(target)
     return module
 
 
 def unfuse(module: Module) -> Module:
-    """Undoes `fuse`, and returns the same module.
+    """Undoes `fuse`, or a toolkit's fusing, for a module and all its parts. Returns the module.
 
     Examples:
         >>> import torch, alignloss.torch
@@ -57,7 +84,9 @@ def unfuse(module: Module) -> Module:
         >>> type(alignloss.torch.unfuse(layer)(torch.randn(30, 1, 8)))
         <class 'torch.Tensor'>
     """
-    internals.remove_hooks(module, lambda hook: isinstance(hook, _Hook))
+    for part in module.modules():
+        vars(part)[_SWITCH] = False
+        internals.remove_hooks(part, lambda hook: isinstance(hook, _Hook))
     return module
 
 
@@ -80,43 +109,63 @@ def fuse_status(model: torch.nn.Module) -> FuseStatus:
     return FuseStatus(sum(x.fused for x in found), sum(x.computed for x in found), needed_by)
 
 
-def fused_method(method: Callable[..., Any]) -> Callable[..., Any]:
+def fused_method(method: Method) -> Method:
     """A joiner's method as it is after `fuse`, for a toolkit's `install` to put in its class."""
 
-    @functools.wraps(method)
-    def call(module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        with catching(module):
+    def run(method: Method, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        if vars(module).get(_SWITCH) is False or not _begin(module, is_head=False):
             return method(module, *arguments, **keywords)
+        catcher = Catcher(module, None, sums=True, always=True)
+        return catcher.run(method, module, *arguments, **keywords)
 
-    return call
+    return _switchable(method, run)
 
 
-def fused_head(
-    method: Callable[..., Any], head_of: Callable[..., torch.nn.Module | None]
-) -> Callable[..., Any]:
+def fused_head(method: Method, head_of: Callable[..., torch.nn.Module | None]) -> Method:
     """The same for a method that runs a CTC head. `head_of` takes its arguments, and names that."""
 
-    @functools.wraps(method)
-    def call(module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    def run(method: Method, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
         head = head_of(module, *arguments, **keywords)
-        if not is_worth_fusing(head):
-            if head is not None and not torch.compiler.is_compiling():
-                note_outcome(type(module).__name__, NARROW_HEAD, is_lost=False)
+        if head is None or vars(module).get(_SWITCH) is False:
             return method(module, *arguments, **keywords)
-        with catching(module, head):
-            return method(module, *arguments, **keywords)
+        classes, units = head_size(head)
+        if classes <= units and not vars(module).get(_SWITCH):
+            if not torch.compiler.is_compiling():
+                status.note_outcome(type(module).__name__, True, status.NARROW_HEAD, is_lost=False)
+        elif _begin(module, is_head=True):
+            catcher = Catcher(module, head, sums=False, always=True)
+            return catcher.run(method, module, *arguments, **keywords)
+        return method(module, *arguments, **keywords)
 
-    return call
+    return _switchable(method, run)
+
+
+def _run_as_asked(method: Method, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    """The `forward` of a class that `fuse` has met. Its other instances are left alone."""
+    if not vars(module).get(_SWITCH):
+        return method(module, *arguments, **keywords)
+    inputs = (*arguments, *keywords.values())
+    sides = sum(torch.is_tensor(x) and x.is_floating_point() and x.dim() > 2 for x in inputs)
+    if not _begin(module, is_head=sides < 2):
+        return method(module, *arguments, **keywords)
+    catcher = Catcher(module, None if sides > 1 else _head(module), sums=True, always=False)
+    with status.expecting_a_call(module):
+        return catcher.run(method, module, *arguments, **keywords)
 
 
 class _Hook:
-    """A copy of the module keeps it. A pickle gets a callable that does nothing and is not ours."""
+    """Fuses one of PyTorch's own layers. In a pickle it becomes a callable that does nothing."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._function = function
+    @property
+    def __name__(self) -> str:
+        """Of PyTorch's code, only TorchScript insists on it."""
+        raise AttributeError("call alignloss.torch.unfuse on this model before you script it")
 
-    def __call__(self, *arguments: Any) -> None:
-        self._function(*arguments)
+    def __call__(self, layer: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if not _begin(layer, is_head=True):
+            return None
+        with status.expecting_a_call(layer):
+            return tuple(head_input(layer, x, layer, always=False) for x in inputs)
 
     def __deepcopy__(self, memo: Any) -> _Hook:
         return self
@@ -125,29 +174,82 @@ class _Hook:
         return functools.partial, (sys.audit, "alignloss.fuse")
 
 
-class _Calls(threading.local):
-    def __init__(self) -> None:
-        self.under_way: list[tuple[torch.nn.Module, Any]] = []
+def _switchable(method: Method, run: Method) -> Method:
+    """`method`, called through `run`.
+
+    TorchScript finds the source through `wraps`, but looks its names up in the wrapper's globals.
+    So the wrapper gets the method's, and a scripted module is simply unfused.
+    """
+
+    def call(module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        return run(method, module, *arguments, **keywords)
+
+    source = inspect.unwrap(method)
+    names = {**source.__globals__, **inspect.getclosurevars(source).nonlocals}
+    wrapper = types.FunctionType(call.__code__, names, closure=call.__closure__)
+    vars(functools.update_wrapper(wrapper, method))["obeys_fuse"] = True
+    return wrapper
 
 
-_calls = _Calls()
-
-
-def _enter(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+def _begin(module: torch.nn.Module, is_head: bool) -> bool:
+    """Whether this call of the module can put its logits off."""
+    owner = type(module).__name__
     if torch.compiler.is_compiling():
-        catching(module)
+        return _refuse_while_compiling(owner, is_head, module.training)
+    STATUSES.setdefault(module, FuseStatus())
+    if is_observed():
+        status.note_outcome(owner, is_head, "a tracer, a transform or a dispatch mode runs it")
+        return False
+    status.note_outcome(owner, is_head, status.NOTHING_CAUGHT)
+    return True
+
+
+@internals.constant_while_compiling
+def _refuse_while_compiling(owner: str, is_head: bool, is_training: bool) -> bool:
+    operation = "a compiled or exported graph"
+    status.note_outcome(owner, is_head, f"{operation} needs its logits. Compile the encoder alone")
+    if is_training:
+        status.warn_of_need(owner, operation, "idle")
+    return False
+
+
+def _warn_if_bypassed(module: torch.nn.Module) -> None:
+    """A gradient for a module that has never been called shows that it is run another way."""
+    trained = [
+        x
+        for x in module.parameters()
+        if x.requires_grad and x.is_leaf and type(x) is torch.nn.Parameter
+    ]
+    if not trained:
         return
-    while _calls.under_way and _calls.under_way[-1][0] is module:  # Ctrl-C runs no hook.
-        _leave(module)
-    inputs = (*arguments, *keywords.values())
-    is_joiner = (
-        sum(torch.is_tensor(x) and x.is_floating_point() and x.dim() > 2 for x in inputs) > 1
-    )
-    context = catching(module, None if is_joiner else last_layer(module))
-    context.__enter__()
-    _calls.under_way.append((module, context))
+    reference = weakref.ref(module)
+
+    def check(_: Tensor) -> None:
+        handle.remove()
+        if (alive := reference()) is not None and vars(alive)[_SWITCH] and alive not in STATUSES:
+            status.warn_of_idleness(
+                type(alive).__name__,
+                "its weights are used without a call of the module. Call it as module(...), or "
+                "give fuse the module that calls it",
+            )
+
+    handle = trained[-1].register_post_accumulate_grad_hook(check)
 
 
-def _leave(module: torch.nn.Module, *_: Any) -> None:
-    if not torch.compiler.is_compiling() and _calls.under_way and _calls.under_way[-1][0] is module:
-        _calls.under_way.pop()[1].__exit__(None, None, None)
+def _layers(module: torch.nn.Module) -> list[torch.nn.Module]:
+    return [x for x in module.modules() if isinstance(x, _LAYERS)]
+
+
+def _head(module: torch.nn.Module) -> torch.nn.Module | None:
+    """Its last layer. Among several, a narrow one may be a projection, and would gain nothing."""
+    layers = _layers(module)
+    is_head = len(layers) == 1 or (layers and operator.gt(*head_size(layers[-1])))
+    return layers[-1] if is_head else None
+
+
+def _owner_of_forward(module: torch.nn.Module) -> Any:
+    return next(x for x in type(module).__mro__ if "forward" in vars(x))
+
+
+def _is_pytorchs(kind: type) -> bool:
+    return kind.__module__.startswith("torch.")

@@ -1,174 +1,312 @@
-"""The tensor that stands for logits which have not been computed."""
+"""The tensor that stands for values which have not been computed, and how operations reach it."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ...._align import TransducerAlignment
 from ..._autograd import internals
-from ..._core.arguments import GivenLabels, as_own_tensors
-from ..._core.problem import real_type
-from ..._core.unevaluated import PlainLoss, Unevaluated
-from .gradients import Adopt, Detour, Tie, gradients_with_detours
-from .outcome import note_outcome
-from .recipe import Recipe
-from .record import Family, Step
+from ..._core.arguments import GivenLabels
+from ..._core.unevaluated import Unevaluated
+from .content import Content, Geometry, Memory, Operand
+from .meanings import Hidden, Noise
+from .places import Place, dense_strides
+from .status import Call
 
+aten = torch.ops.aten
 Function = Callable[..., Any]
+Rule = TypeVar("Rule", bound=Function)
+Meaning = TypeVar("Meaning")
 
-# A rule takes an operation and its arguments, and returns None if it needs the real tensor.
-RULES: dict[Function, Function] = {}
-
-_PROPERTIES = (
-    "shape dtype device ndim layout requires_grad grad_fn is_cpu is_cuda is_meta is_sparse"
+# A rule takes an operation and its arguments, and returns None if it cannot do without values.
+_RULES: dict[Any, list[Function]] = {}
+_OUT_OF_PLACE: dict[Any, Any] = {}
+_NAMES = {"_to_copy": "to", "_local_scalar_dense": "item"}
+_NO_MEMORY = (
+    "alignloss has put off computing this tensor, so it has no memory for C++ code to read. Call "
+    "alignloss.torch.unfuse on the model"
 )
-_METHODS = "size dim ndimension numel element_size get_device is_floating_point is_complex __len__"
-_QUERIES = {
-    *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
-    *(getattr(Tensor, name) for name in _METHODS.split()),
-    *internals.VIEW_QUERIES,  # FSDP asks, and it is no view.
-    torch.is_floating_point,
-    torch.is_complex,
-}
-_ASK_FOR_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad}
 
 
-class Deferred(Unevaluated):
-    """Has the shape, type and device of the real tensor, and turns into it on any other use."""
+def rule(*operations: Any) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        for operation in operations:
+            _RULES.setdefault(operation, []).append(function)
+        return function
 
-    step: Step
-    recipe: Recipe
-    _real: Tensor | None = None
+    return register
+
+
+def also_in_place(pairs: dict[Any, Any]) -> None:
+    """Lets each operation in place use the rules of the one that it is paired with."""
+    _OUT_OF_PLACE.update(pairs)
+
+
+def are_ordinary(*tensors: Any) -> bool:
+    return all(
+        type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided and not x.is_nested
+        for x in tensors
+    )
+
+
+def _sharing(name: str) -> Function:
+    """A method of tensors that hands their memory out, or writes it, with no operation."""
+
+    def method(self: StandIn, *rest: Any, **options: Any) -> Any:
+        self.memory.content.expose(name)
+        real = self.values_for(name).detach().requires_grad_(self.requires_grad)
+        result = getattr(real, name)(*rest, **options)
+        return self if result is real else result
+
+    return method
+
+
+class StandIn(Unevaluated):
+    """Has the real tensor's shape, strides, type and device. It stays the same object for good."""
+
+    memory: Memory
+    __torch_function__ = internals.NO_TORCH_FUNCTION
 
     @staticmethod
-    def record(
-        family: Family,
-        function: Callable[..., Tensor],
-        parents: Sequence[Deferred],
-        leaves: Sequence[Tensor],
-        recipe: Recipe,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-    ) -> Deferred:
-        device = recipe.sides[0].device
-        step = Step(family, function, tuple(x.step for x in parents), tuple(leaves), device.type)
-        assert internals.make_wrapper
-        make = functools.partial(
-            internals.make_wrapper, Deferred, shape, dtype=dtype, device=device
-        )
-        deferred: Deferred = Tie.apply(step, make, *step.leaves)
-        deferred.step = step
-        deferred.recipe = recipe if torch.is_grad_enabled() else recipe.detached()
-        return deferred
+    def of(memory: Memory, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> StandIn:
+        _watch_data_assignments()
+        stand_in: StandIn = internals.without_memory(StandIn, *geometry, dtype, device, _NO_MEMORY)
+        stand_in.memory = memory
+        return stand_in
 
-    def can_stay_deferred(self) -> bool:
-        return not (self.step.family.is_computed or self._is_adopted())
+    @property
+    def place(self) -> Place | None:
+        layout = self.memory.content.layout
+        return layout and layout.place(*Geometry.of(self))
 
-    @internals.never_compiled
-    def fused_loss(
-        self,
-        kind: int,
-        labels: GivenLabels,
-        reduction: str,
-        options: dict[str, Any],
-        plain: PlainLoss,
-    ) -> Tensor | None:
-        step = self.step
-        loss = (
-            self.recipe.loss(kind, labels, reduction, options) if self.can_stay_deferred() else None
-        )
-        if loss is None:
-            return None
-        step.family.status.fused += 1
-        note_outcome(step.family.owner, None)
-        loss = loss.to(real_type(self))
-        if loss.requires_grad:
-            step.family.has_fused = True
-            own = as_own_tensors(labels)
-            loss = Detour.apply(
-                step, lambda real: plain(real, own, reduction, options), loss, *step.leaves
-            )
-            for hook in step.family.idle_hooks:
-                loss.register_hook(hook)
-        return cast(Tensor, loss)
+    def values_for(self, needed_by: str) -> Tensor:
+        return self.memory.content.evaluate(needed_by).as_strided(*Geometry.of(self))
 
     def fused_alignment(
         self, labels: GivenLabels, options: dict[str, Any]
     ) -> TransducerAlignment | None:
-        alignment = self.recipe.alignment(labels, options) if self.can_stay_deferred() else None
-        self.step.family.status.fused += alignment is not None
-        return alignment
+        from .losses import alignment  # That module is built on this one.
 
-    @internals.never_compiled
-    def evaluate(self, needed_by: str) -> Tensor:
-        if self._real is None:
-            is_adopted = self._is_adopted()
-            self.step.family.compute("an autograd.Function" if is_adopted else needed_by)
-            self._real = self.step.value
-            if is_adopted:
-                with torch.enable_grad():
-                    self._real = Adopt.apply(self, self.step)
-        assert self._real is not None
-        return self._real
-
-    def _is_adopted(self) -> bool:
-        """Whether it is the result of an `autograd.Function`, which its gradient must pass."""
-        with internals.without_overrides():
-            return self.requires_grad and not self.step.wants_gradient
-
-    @classmethod
-    @internals.never_compiled
-    def __torch_function__(
-        cls, function: Function, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        found: list[Deferred] = []
-        _replace((args, kwargs), found.append)
-        if function in _QUERIES and not (found and found[0].step.family.is_computed):
-            with internals.without_overrides():
-                return function(*args, **kwargs)
-        if function in RULES and all(x.can_stay_deferred() for x in found):
-            try:
-                if (result := RULES[function](function, *args, **kwargs)) is not None:
-                    return result
-            except (TypeError, IndexError):  # An unusual form, which PyTorch will take or name.
-                pass
-        for deferred in found if function in _ASK_FOR_GRADIENT else ():
-            deferred.step.family.is_gradient_wanted = True
-        name = getattr(function, "__name__", str(function))
-        name = (
-            getattr(function, "__self__", function).__name__
-            if name in ("__get__", "__set__")
-            else name
-        )
-        args, kwargs = _replace((args, kwargs), lambda x: x.evaluate(name))
-        if function is torch.autograd.grad:
-            return gradients_with_detours([x.step for x in found], *args, **kwargs)
-        if not found:  # One lies in a container that we do not know.
-            with internals.without_overrides():
-                return function(*args, **kwargs)
-        return function(*args, **kwargs)
+        return alignment(self, labels, options)
 
     @classmethod
     @internals.never_compiled
     def __torch_dispatch__(
-        cls, function: Function, types: Any, args: Any = (), kwargs: Any = None
+        cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        """For calls from C++. Autograd is off here, so no value is kept. `Tie` has the graph."""
-        args, kwargs = _replace((args, kwargs or {}), lambda x: x.step.peek().detach())
-        return function(*args, **kwargs)
+        kwargs = kwargs or {}
+        result = _by_rule(operation, args, kwargs)
+        if result is None and operation in _OUT_OF_PLACE:
+            result = _in_place(operation, args, kwargs)
+        if result is not None:
+            return result
+        if steps := internals.decomposition(operation):  # Inference mode hands these on whole.
+            return steps(*args, **kwargs)
+        if operation.is_view or operation is aten._unsafe_view.default:
+            result = _view(operation, args, kwargs)
+        return _on_values(operation, args, kwargs) if result is None else result
+
+    numpy, data_ptr = _sharing("numpy"), _sharing("data_ptr")
+    const_data_ptr, untyped_storage = _sharing("const_data_ptr"), _sharing("untyped_storage")
+    __dlpack__, apply_, map_ = _sharing("__dlpack__"), _sharing("apply_"), _sharing("map_")
+
+    def tolist(self) -> Any:
+        return self.values_for("tolist").tolist()
+
+    def __format__(self, form: str) -> str:
+        return format(self.item(), form) if self.dim() == 0 else object.__format__(self, form)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        shown = repr(self.values_for("repr"))
+        if self.grad_fn is not None:
+            return f"{shown[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)"
+        return f"{shown[:-1]}, requires_grad=True)" if self.requires_grad else shown
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._as_leaf("pickle").__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if not self.is_leaf:
+            return super().__deepcopy__(memo)  # PyTorch's own refusal.
+        return self._as_leaf("deepcopy").__deepcopy__(memo)
+
+    def as_subclass(self, cls: Any) -> Any:
+        self.memory.content.expose("as_subclass")
+        return aten.alias(self).as_subclass(cls)
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self.memory = (
+            other.memory if isinstance(other, StandIn) else Memory(Content.of_real(other.detach()))
+        )
+
+    def _as_leaf(self, needed_by: str) -> Tensor:
+        self.memory.content.expose(needed_by)  # `copy.copy` shares the memory.
+        leaf = self.values_for(needed_by).detach().requires_grad_(self.requires_grad)
+        leaf.grad = self.grad if self.is_leaf else None
+        vars(leaf).update({key: x for key, x in vars(self).items() if key not in _OWN_FIELDS})
+        return leaf
 
 
-def _replace(value: Any, change: Callable[[Deferred], Any]) -> Any:
-    if isinstance(value, Deferred):
+_OWN_FIELDS = ("memory", "expected_reduction")
+
+
+def meaning_of(
+    tensor: Any, kind: type[Meaning], even_if_stale: bool = False
+) -> tuple[Meaning, Place] | None:
+    """None unless it is a stand-in for a box of that kind of values."""
+    if not isinstance(tensor, StandIn):
+        return None
+    content = tensor.memory.content
+    if not isinstance(content.meaning, kind) or (content.is_stale and not even_if_stale):
+        return None
+    place = tensor.place
+    return place and (content.meaning, place)
+
+
+def record(
+    compute: Callable[..., Tensor],
+    operands: Sequence[StandIn],
+    meaning: object,
+    place: Place | None,
+    *,
+    like: Tensor,
+    shape: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dtype: torch.dtype | None = None,
+    call: Call | None = None,
+) -> StandIn:
+    """A stand-in for `compute` of the operands' values.
+
+    With no `shape` it is laid out as an elementwise result of `like` is. With one it is contiguous,
+    or has its dimensions in the order of `strides`.
+    """
+    if shape is None:
+        shape, strides = like.shape, like.stride()
+    geometry = Geometry(tuple(shape), dense_strides(shape, strides), 0)
+    content = Content(
+        compute,
+        [Operand(x.memory.content, Geometry.of(x)) for x in operands],
+        geometry,
+        meaning,
+        place and place.laid_out(geometry.strides),
+        call or next(filter(None, (x.memory.content.call for x in operands)), None),
+    )
+    return StandIn.of(Memory(content), geometry, dtype or like.dtype, like.device)
+
+
+def _by_rule(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    for function in _RULES.get(operation, ()):
+        if (result := function(operation, *args, **kwargs)) is not None:
+            return result
+    return None
+
+
+def _in_place(operation: Any, args: Any, kwargs: dict[str, Any]) -> StandIn | None:
+    """Those who have read the old content keep it, and every view shows the new one."""
+    target = args[0]
+    if not isinstance(target, StandIn):
+        return None
+    result = _by_rule(_OUT_OF_PLACE[operation], args, kwargs)
+    if result is None:
+        return None
+    old, new = target.memory.content, result.memory.content
+    if old.is_exposed or (old.layout, target.dtype) != (new.layout, result.dtype):
+        _on_values(aten.copy_.default, (target, result), {}, _name(operation, args))
+    else:
+        target.memory.content = new
+    return target
+
+
+def _view(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    base, content = args[0], args[0].memory.content if isinstance(args[0], StandIn) else None
+    if content is None or any(isinstance(x, Tensor) for x in (*args[1:], *kwargs.values())):
+        return None
+    # A decoder takes many views, and real ones are quicker. A parameter needs its own type back.
+    is_settled = content.value is not None and not content.has_waiting_readers
+    may_train = base.requires_grad or isinstance(content.meaning, (Hidden, Noise))
+    if is_settled and not may_train and operation is not aten.detach.default:
+        return None
+    if content.is_exposed and operation is aten.alias.default:
+        return None
+    tried = aten.view.default if operation is aten._unsafe_view.default else operation
+    skeleton = content.skeleton(base.dtype).as_strided(*Geometry.of(base))
+    result = tried(skeleton, *args[1:], **kwargs)
+    views = [result] if isinstance(result, Tensor) else result
+    if any(x.dtype != base.dtype or x.is_neg() for x in views):
+        return None
+    with torch.inference_mode(base.is_inference()):
+        views = [StandIn.of(base.memory, Geometry.of(x), x.dtype, base.device) for x in views]
+    return views[0] if isinstance(result, Tensor) else views
+
+
+def _on_values(operation: Any, args: Any, kwargs: dict[str, Any], name: str | None = None) -> Any:
+    name = name or _name(operation, args)
+    pairs: list[tuple[StandIn, Tensor]] = []
+
+    def real(stand_in: StandIn) -> Tensor:
+        pairs.append((stand_in, stand_in.values_for(name)))
+        return pairs[-1][1]
+
+    # Other libraries' operations, such as the collectives, do not all declare what they write.
+    is_declared = operation.namespace in ("aten", "alignloss")
+    written = (
+        internals.written_arguments(operation, args, kwargs) if is_declared else (args, kwargs)
+    )
+    _replace(written, lambda x: x.memory.content.expose(name))
+    result = operation(*_replace(args, real), **_replace(kwargs, real))
+    if name.startswith("foreach_"):  # They leave this to their kernels, which saw only the values.
+        _replace(written, internals.count_change)
+
+    outputs = result if isinstance(result, (tuple, list)) else (result,)
+    shared = [x.untyped_storage() for x in outputs if are_ordinary(x)]
+    for stand_in, values in pairs:
+        memory = stand_in.memory
+        if values.untyped_storage() is not memory.content.evaluate(name).untyped_storage():
+            stand_in.memory = Memory(Content.of_real(values))  # As after `set_`.
+        if any(values.untyped_storage() is x for x in shared):
+            stand_in.memory.content.expose(name)
+        if stand_in.memory is not memory or Geometry.of(values) != Geometry.of(stand_in):
+            internals.point_at(stand_in, values)
+    own = [next((x for x, values in pairs if values is output), output) for output in outputs]
+    return type(result)(own) if isinstance(result, (tuple, list)) else own[0]
+
+
+def _name(operation: Any, args: Any) -> str:
+    name: str = operation.overloadpacket.__name__
+    if operation.namespace == "alignloss":
+        return f"{name} with these options"
+    name = _NAMES.get(name, name.lstrip("_"))
+    return f"{name} in the backward pass" if internals.is_in_backward() else name
+
+
+def _replace(value: Any, change: Callable[[StandIn], Any]) -> Any:
+    if isinstance(value, StandIn):
         return change(value)
     if type(value) in (tuple, list):
         return type(value)(_replace(x, change) for x in value)
     if type(value) is dict:
         return {key: _replace(x, change) for key, x in value.items()}
     return value
+
+
+@functools.cache
+def _watch_data_assignments() -> object:
+    """`other.data = stand_in` copies a pointer, so the stand-in must have real memory by then."""
+
+    def before(source: Tensor) -> None:
+        if isinstance(source, StandIn):
+            source.memory.content.expose("data")
+            internals.point_at(source, source.values_for("data"))
+
+    return internals.on_data_assignment(before)
