@@ -20,15 +20,11 @@ def main() -> None:
     )
     about = "finds when each word of a transcript is spoken in a recording"
     _speech.add_arguments(commands.add_parser("align", help=about, description=f"It {about}."))
-    run = commands.add_parser(
-        "run",
-        usage="%(prog)s SCRIPT|-m MODULE [ARGUMENT...]",
-        help="runs a Python program with our losses in each toolkit that it or its workers import",
-    )
-    if sys.argv[1:2] == ["run"] and sys.argv[2:3] not in (["-h"], ["--help"]):
-        if sys.argv[2:] in ([], ["-m"]):
-            run.error("it needs a script, or -m and a module")
-        _run.run(sys.argv[2:])  # The rest is the program's, and is not ours to parse.
+    about = "starts a program with our losses in each toolkit that it or its workers import"
+    run = commands.add_parser("run", help=about, description=f"It {about}.")
+    _run.add_arguments(run)
+    if sys.argv[1:2] == ["run"]:
+        _run.run(run, sys.argv[2:])
     options = parser.parse_args()
     try:
         instruction_set = _binding.instruction_set()

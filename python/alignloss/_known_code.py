@@ -28,15 +28,18 @@ def expect(file: str | Path, names: Collection[str], known: Collection[str]) -> 
         raise UnknownCode(f"the code of {', '.join(names)} in {file} is new to us ({found})")
 
 
-def digest(file: str | Path, names: Collection[str]) -> str:
-    """The same on every Python, whatever the layout, comments, annotations and error messages."""
+def digest(file: str | Path, names: Collection[str] = ()) -> str:
+    """The same on every Python, whatever the layout, comments, annotations and error messages.
+
+    With no names, it is of the whole file.
+    """
     try:
         with tokenize.open(file) as source:
             tree = ast.parse(source.read())
     except (OSError, SyntaxError) as error:
         raise UnknownCode(f"its source cannot be read ({error})") from None
     definitions = (x for x in ast.walk(tree) if isinstance(x, (ast.FunctionDef, ast.ClassDef)))
-    words = (word for x in definitions if x.name in names for word in _words(x))
+    words = _words([x for x in definitions if x.name in names] if names else tree.body)
     return hashlib.sha256(" ".join(words).encode()).hexdigest()[:8]
 
 

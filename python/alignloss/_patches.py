@@ -46,9 +46,10 @@ class Patches:
         except (ImportError, AttributeError, LookupError, UnknownCode) as error:
             name = f"{toolkit} {version}" if version else toolkit
             reason = str(error) if isinstance(error, UnknownCode) else repr(error)
+            other_cause = ", or lacks a package" if isinstance(error, ImportError) else ""
             warn_of_lost_gain(
-                f"{name} is left as it is, since it differs from the versions that we know: "
-                f"{reason}. docs/toolkits.md lists those."
+                f"{name} is left as it is, since it differs from the versions that we know"
+                f"{other_cause}: {reason}. docs/toolkits.md lists those versions."
             )
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:

@@ -1,20 +1,31 @@
-"""What doubtful input is told."""
+"""What doubtful input is told, and a user who does not get the gain that was asked for."""
 
 import warnings
+
+from . import _report
 
 _warned: set[str] = set()
 
 
-def warn_once(subject: str, message: str) -> None:
-    """Once in a process, whatever the filters, as a training loop would say it at every step."""
+def warn_once(subject: str, message: str, *, is_lost_gain: bool = False) -> None:
+    """Once in a process, whatever the filters, as a training loop would say it at every step.
+
+    Under `alignloss run` it is once in all the processes, and `--strict` refuses a lost gain.
+    """
+    if is_lost_gain and "strict" in _report.FLAGS:
+        _report.lost(message)
     if subject not in _warned:
         _warned.add(subject)
-        warnings.warn(f"alignloss: {message} This is said once.", stacklevel=3)
+        if _report.is_first_to_say(subject):
+            warnings.warn(f"alignloss: {message} This is said once.", stacklevel=3)
 
 
 def warn_of_lost_gain(message: str) -> None:
     """For something that we were asked to serve, and do not."""
-    warnings.warn(f"alignloss: {message}", stacklevel=2)
+    if _report.IS_ON:
+        _report.lost(message)
+    else:
+        warnings.warn(f"alignloss: {message}", stacklevel=2)
 
 
 def warn_of_blank_label(objection: str) -> None:

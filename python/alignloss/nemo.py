@@ -5,21 +5,24 @@ from __future__ import annotations
 import functools
 import random
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from . import _frameworks
+from . import _frameworks, _known_code, _report
 from ._patches import Patches
 
 with _frameworks.required("nemo"), _frameworks.required("torch", "nemo"):
+    import nemo
     import torch
-    from nemo.collections.asr.losses import rnnt as stock
-    from nemo.collections.asr.modules.rnnt import RNNTJoint
     from torch import Tensor
 
     from .torch import tdt_loss
     from .torch._core.devices import is_served
+    from .torch._core.unevaluated import Unevaluated
     from .torch._fused.deferred import fused_method
     from .torch._patch import toolkits
+    from .torch._patch.announce import announce_transducer
 
 __all__ = ["install", "uninstall"]
 
@@ -31,6 +34,20 @@ _OPTIONS = {
     "tdt": ("fastemit_lambda", "clamp", "durations", "sigma", "omega"),
 }
 _OPTIONS["default"] = _OPTIONS["warprnnt_numba"]
+# The code that sets the scale of the losses and their gradients, as it is from NeMo 2.2 to 3.0.
+_KNOWN_CODE = (
+    ("rnnt_pytorch.py", ["_RNNTNumba", "_TDTNumba", "RNNTLossNumba", "TDTLossNumba"], "ec093276"),
+    ("rnnt.py", ["rnnt_loss_cpu", "rnnt_loss_gpu", "tdt_loss_gpu"], "4c15e3d3"),
+    ("utils/rnnt_helper.py", ["compute_costs_data"], "4ffa3902"),
+    ("utils/cpu_utils/cpu_rnnt.py", ["CPURNNT", "LogSoftmaxGradModification"], "3e6c93a1"),
+    ("utils/cuda_utils/gpu_rnnt.py", ["GPURNNT", "GPUTDT"], "7dc1cfa6"),
+    (
+        "utils/cuda_utils/gpu_rnnt_kernel.py",
+        ["compute_grad_kernel", "compute_tdt_grad_kernel"],
+        "f66b2efd",
+    ),
+)
+_KNOWN_RESOLVER = "5871d312"
 
 
 def install() -> None:
@@ -54,14 +71,19 @@ def install() -> None:
     """
     if _patches:
         return
-    with _patches.all_or_none():
+    with _patches.serving("NeMo", getattr(nemo, "__version__", None)):
+        folder = Path(nemo.__path__[0], "collections/asr")
+        for file, names, known in _KNOWN_CODE:
+            _known_code.expect(folder / "parts/numba/rnnt_loss" / file, names, [known])
+        _known_code.expect(folder / "losses/rnnt.py", ["resolve_rnnt_loss"], [_KNOWN_RESOLVER])
+        from nemo.collections.asr.losses import rnnt as stock
+        from nemo.collections.asr.modules.rnnt import RNNTJoint
+
         toolkits.serve_pytorchs_losses(_patches)
-        _patches.set(
-            RNNTJoint, "joint_after_projection", fused_method(RNNTJoint.joint_after_projection)
-        )
-        _patches.set(stock, "resolve_rnnt_loss", _resolver(stock.resolve_rnnt_loss))
+        _patches.wrap(RNNTJoint, "joint_after_projection", fused_method)
+        _patches.wrap(stock, "resolve_rnnt_loss", functools.partial(_resolver, stock))
         for loss in (stock.RNNTLossNumba, stock.TDTLossNumba) if stock.NUMBA_RNNT_AVAILABLE else ():
-            _patches.set(loss, "forward", _where_we_can(loss.forward))
+            _patches.wrap(loss, "forward", _where_we_can)
 
 
 def uninstall() -> None:
@@ -96,7 +118,7 @@ class TransducerLoss(torch.nn.Module):
         return _loss(self, acts, (labels, act_lens, label_lens))
 
 
-def _resolver(resolve: Callable[..., Any]) -> Callable[..., Any]:
+def _resolver(stock: ModuleType, resolve: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(resolve)
     def resolve_rnnt_loss(
         loss_name: str, blank_idx: int, loss_kwargs: Mapping[str, Any] | None = None
@@ -118,7 +140,9 @@ def _where_we_can(stock_forward: Callable[..., Tensor]) -> Callable[..., Tensor]
     def forward(
         loss: Any, acts: Tensor, labels: Tensor, act_lens: Tensor, label_lens: Tensor
     ) -> Tensor:
-        if not is_served(acts) or (getattr(loss, "durations", None) and loss.clamp):
+        if has_clamp := getattr(loss, "durations", None) and loss.clamp:
+            _report.lost("NeMo's own TDT loss runs, as ours has no clamp. Set `clamp` to -1.")
+        if has_clamp or not is_served(acts):
             return stock_forward(loss, acts, labels, act_lens, label_lens)
         return _loss(loss, acts, (labels, act_lens, label_lens))
 
@@ -139,11 +163,13 @@ def _loss(settings: Any, acts: Tensor, labels: tuple[Tensor, Tensor, Tensor]) ->
         acts = acts[..., : -len(durations)] if durations else acts
         if clamp and acts.is_cpu and acts.requires_grad:
             # NeMo clamps before the upstream gradient on a GPU, but after it on the CPU.
+            if isinstance(acts, Unevaluated):  # The hook below would need them in any case.
+                acts.values_for("the loss's clamp")
             acts, clamp = acts.view_as(acts), 0.0
             acts.register_hook(lambda gradient: gradient.clamp(-settings.clamp, settings.clamp))
         losses = toolkits.transducer_losses(acts, labels, settings.blank, fastemit, clamp)
-    if (
-        acts.requires_grad or acts.is_cuda or durations
-    ):  # Its CPU code does not scale in evaluation.
+    announce_transducer(f"NeMo's Numba {'TDT' if durations else 'RNN-T'} loss", acts)
+    # Its CPU code does not scale in evaluation.
+    if acts.requires_grad or acts.is_cuda or durations:
         losses = toolkits.reported_as(losses * (1 + fastemit), losses)
     return toolkits.reduce_like_warp_transducer(losses, settings.reduction)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from . import _frameworks
+from . import _frameworks, _known_code
 from ._patches import Patches
 
 with _frameworks.required("speechbrain"), _frameworks.required("torch", "speechbrain"):
-    from speechbrain.nnet.transducer.transducer_joint import Transducer_joint
+    import speechbrain
     from torch import Tensor
 
     from .torch._autograd.reduction import reduce
@@ -18,12 +19,18 @@ with _frameworks.required("speechbrain"), _frameworks.required("torch", "speechb
     from .torch._core.devices import is_served
     from .torch._fused.deferred import fused_method
     from .torch._patch import toolkits
+    from .torch._patch.announce import announce_transducer
 
 __all__ = ["install", "uninstall"]
 
 _patches = Patches()
-# `transducer_loss` imports this on each call, so a recipe that has bound that function is served.
-_KERNELS = "speechbrain.integrations.numba.transducer_loss"
+# `transducer_loss` imports its kernels on each call, so a recipe that has bound it is served.
+_MODULES = (
+    "speechbrain.integrations.numba.transducer_loss",
+    "speechbrain.nnet.loss.transducer_loss",  # Before 1.1.
+)
+_KERNELS = ("cu_kernel_forward", "cu_kernel_backward", "cu_kernel_compute_grad", "Transducer")
+_KNOWN_KERNELS = ("02f81ec6", "363db54a")  # SpeechBrain 1.0 and 1.1.
 
 
 def install() -> None:
@@ -43,13 +50,16 @@ def install() -> None:
     """
     if _patches:
         return
-    with _patches.all_or_none():
+    with _patches.serving("SpeechBrain", getattr(speechbrain, "__version__", None)):
+        kernels = _module_of_the_kernels()
+        from speechbrain.nnet.transducer.transducer_joint import Transducer_joint
+
         toolkits.serve_pytorchs_losses(_patches)
-        _patches.set(Transducer_joint, "forward", fused_method(Transducer_joint.forward))
+        _patches.wrap(Transducer_joint, "forward", fused_method)
         try:
-            stock = importlib.import_module(_KERNELS).Transducer
+            stock = importlib.import_module(kernels).Transducer
         except ImportError:
-            _patches.provide_module(_KERNELS, Transducer=type("Transducer", (), {"apply": _loss}))
+            _patches.provide_module(kernels, Transducer=type("Transducer", (), {"apply": _loss}))
         else:
             _patches.set(stock, "apply", staticmethod(_where_we_can(stock.apply)))
 
@@ -63,6 +73,16 @@ def uninstall() -> None:
         >>> alignloss.speechbrain.uninstall()
     """
     _patches.undo()
+
+
+def _module_of_the_kernels() -> str:
+    files = {
+        name: Path(speechbrain.__path__[0]).parent / f"{name.replace('.', '/')}.py"
+        for name in _MODULES
+    }
+    name = next((x for x in _MODULES if files[x].exists()), _MODULES[0])
+    _known_code.expect(files[name], _KERNELS, _KNOWN_KERNELS)
+    return name
 
 
 def _where_we_can(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -79,5 +99,6 @@ def _loss(
     losses = toolkits.transducer_losses(
         log_probs, (labels, frames, counts), blank, from_logits=False
     )
+    announce_transducer("SpeechBrain's Numba transducer loss", log_probs)
     reported = reduce(losses / frames.to(losses.device), reduction)
     return toolkits.reported_as(reported, losses if reduction == "none" else losses.sum())

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import importlib
-import warnings
 from typing import Any
 
 from .. import _frameworks
 from .._patches import Patches
+from .._warnings import warn_of_lost_gain
 
 with _frameworks.required("transformers"), _frameworks.required("torch", "transformers"):
     import transformers
@@ -18,7 +18,7 @@ with _frameworks.required("transformers"), _frameworks.required("torch", "transf
 
 __all__ = ["install", "uninstall"]
 
-_OLDEST = "4.57"
+_OLDEST, _FIRST_WITH_HOOK = "4.57", "5.22"
 _INSTEAD = "alignloss.torch.install() replaces PyTorch's own CTC loss, with any version."
 
 _patches = Patches()
@@ -28,8 +28,8 @@ def install() -> None:
     """Serves every `...ForCTC` model and the Parakeet and Nemotron transducers, old or new.
 
     It also fuses the transducers' joiners, and CTC heads with more classes than inputs.
-    Logits on a device where our kernels cannot run go to the original. What this version of
-    transformers gives no way into is named in a warning, and left as it is.
+    Logits on a device where our kernels cannot run go to the original. What we do not know in this
+    version of transformers is named in one warning, and left as it is.
 
     Examples:
         >>> import torch, alignloss.transformers
@@ -46,25 +46,33 @@ def install() -> None:
         return
     version = transformers.__version__
     if Version(version).release < Version(_OLDEST).release:
-        message = f"alignloss needs transformers {_OLDEST} or later, so it left {version} as it is."
-        warnings.warn(f"{message} {_INSTEAD}", stacklevel=2)
+        message = f"we need transformers {_OLDEST} or later, so {version} is left as it is."
+        warn_of_lost_gain(f"{message} {_INSTEAD}")
         return
 
-    losses, models = _loss_table(), _forward.ctc_models()
-    has_hook = "ForCTC" in losses
-    served = [model for model in models if has_hook or _forward.is_known(model)]
-    with _patches.all_or_none():
-        for name in _losses.BY_NAME.keys() & losses.keys():
-            _patches.set_item(
-                losses, name, _losses.on_our_devices(_losses.BY_NAME[name], losses[name])
-            )
-        for model in served:
+    with _patches.serving("transformers", version):
+        losses = _loss_table()
+        replaced = [x for x in _losses.BY_NAME if x in losses and _losses.is_known(x, losses[x])]
+        left = [f"the loss {x}" for x in _losses.BY_NAME if x in losses and x not in replaced]
+        for name in replaced:
+            ours = _losses.on_our_devices(_losses.BY_NAME[name], losses[name])
+            _patches.set_item(losses, name, ours)
+
+        has_hook = (
+            "ForCTC" in losses or Version(version).release >= Version(_FIRST_WITH_HOOK).release
+        )
+        for model in _forward.ctc_models():
+            if not ("ForCTC" in replaced if has_hook else _forward.is_known(model)):
+                left += [] if "ForCTC" in losses else [model.__name__]
+                continue
             forward = model.forward if has_hook else _forward.with_our_loss(model.forward)
             _patches.set(model, "forward", fused_head(forward, _fusing.ctc_head))
-        _fusing.patch_transducers(_patches)
-    if left := ", ".join(model.__name__ for model in models if model not in served):
-        message = f"transformers {version} has no hook for the loss of {left}, which is unchanged."
-        warnings.warn(f"{message} {_INSTEAD}", stacklevel=2)
+        left += _fusing.patch_transducers(_patches, losses.keys(), replaced)
+        if left:
+            warn_of_lost_gain(
+                f"part of transformers {version} is left as it is, since it differs from the "
+                f"versions that we know: {', '.join(left)}. {_INSTEAD}"
+            )
 
 
 def uninstall() -> None:

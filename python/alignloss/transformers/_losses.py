@@ -3,19 +3,36 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _known_code
 from .. import torch as ours
 from ..torch._core.devices import is_served
 from ..torch._ctc import ctc_loss_with_blank_labels
+from ..torch._patch.announce import announce_ctc, announce_transducer
 
 Loss = Callable[..., Tensor]
 
 _IGNORED = -100
+# For each entry of the table, the functions that we stand in for, and their digests so far.
+_KNOWN_CODE = {
+    "ForCTC": (["ForCTCLoss"], ["df399f81"]),
+    "ParakeetForRNNT": (["ParakeetForRNNTLoss", "rnnt_loss"], ["03bf851a", "bf75690b", "190e1971"]),
+    "ParakeetForTDT": (["ParakeetForTDTLoss", "tdt_loss"], ["4e2412d0", "267d5c30"]),
+}
+
+
+def is_known(name: str, stock: Loss) -> bool:
+    functions, digests = _KNOWN_CODE[name]
+    try:
+        return _known_code.digest(inspect.getfile(stock), functions) in digests
+    except (TypeError, _known_code.UnknownCode):  # A user may have put any callable there.
+        return False
 
 
 def on_our_devices(loss: Loss, stock: Loss) -> Loss:
@@ -41,7 +58,9 @@ def ctc_of_kept_labels(
     # PyTorch cannot sort bools there.
     targets = labels.gather(-1, is_kept.int().argsort(dim=-1, descending=True, stable=True))
     arguments = ((targets, logit_lengths, is_kept.sum(-1)), blank, reduction, zero_infinity)
-    return ctc_loss_with_blank_labels(logits.transpose(0, 1), *arguments, from_logits=True).float()
+    loss = ctc_loss_with_blank_labels(logits.transpose(0, 1), *arguments, from_logits=True)
+    announce_ctc("transformers' CTC loss", logits)
+    return loss.float()
 
 
 def ctc(
@@ -69,7 +88,7 @@ def rnnt(
     **_: Any,
 ) -> Tensor:
     loss = functools.partial(ours.rnnt_loss, blank=blank_token_id)
-    return _transducer(loss, logits, labels, logit_lengths, label_lengths, reduction)
+    return _transducer("RNN-T", loss, logits, labels, logit_lengths, label_lengths, reduction)
 
 
 def nemotron(config: Any, logits: Tensor, labels: Tensor, encoder_outputs: Any, **_: Any) -> Tensor:
@@ -98,10 +117,11 @@ def tdt(
     # These are slices of one tensor, but its `_base` would go round hooks. If fused, this is free.
     logits = torch.cat([token_logits, duration_logits], -1)
     loss = functools.partial(ours.tdt_loss, durations=durations, blank=blank_token_id, sigma=sigma)
-    return _transducer(loss, logits, labels, logit_lengths, label_lengths, reduction)
+    return _transducer("TDT", loss, logits, labels, logit_lengths, label_lengths, reduction)
 
 
 def _transducer(
+    name: str,
     loss_of: Loss,
     logits: Tensor,
     labels: Tensor,
@@ -112,6 +132,7 @@ def _transducer(
     # The models count -100 as a label, on which their own losses fail.
     label_lengths = label_lengths.minimum((labels != _IGNORED).sum(-1).to(label_lengths.device))
     loss = loss_of(logits, labels, logit_lengths, label_lengths, reduction="none").float()
+    announce_transducer(f"transformers' {name} loss", logits)
     # An empty target counts as one label, where the original divides by zero.
     if reduction == "mean_volume":
         return loss.sum() / label_lengths.to(loss.device).sum().clamp(min=1)

@@ -2,18 +2,23 @@
 
 import copy
 import random
+import shutil
+from pathlib import Path
 
 import lightning.pytorch as pl
+import nemo
 import pytest
 import torch
 from nemo.collections.asr import models
 from nemo.collections.asr.losses import rnnt as stock
 from nemo.collections.asr.losses.rnnt_pytorch import RNNTLossPytorch, TDTLossPytorch
+from nemo.collections.asr.modules import RNNTJoint
 from omegaconf import OmegaConf
 
 import alignloss.nemo
 from alignloss.torch import fuse_status
 from output_layers import assert_near
+from running import as_under_run
 from torch_cases import counted_calls, loss_and_gradient
 
 LETTERS, DURATIONS, MODULES = list("abcde"), [0, 1, 2], "nemo.collections.asr.modules"
@@ -122,7 +127,10 @@ def test_a_transducer_trains_as_before_and_is_fused(name, options, joint, fuse_l
         twin.loss._loss = TDTLossPytorch(len(LETTERS), DURATIONS, "none", **options)
     expected = train(twin)
     alignloss.nemo.install()
-    assert_near(train(model), expected, 3e-4)
+    with as_under_run("strict") as lines:
+        assert_near(train(model), expected, 3e-4)
+    loss = f"NeMo's Numba {'TDT' if name == 'tdt' else 'RNN-T'} loss"
+    assert lines == [f"took over {loss} on cpu. Its layer, in RNNTJoint, is fused."]
     status = fuse_status(model)
     assert (status.fused, status.computed) == (4 * (1 + fuse_loss_wer), 0)
 
@@ -136,9 +144,12 @@ def test_a_transducer_trains_as_before_and_is_fused(name, options, joint, fuse_l
 def test_what_cannot_be_fused_gets_our_plain_loss(options, joint):
     expected = train(transducer(options=options, **joint))
     alignloss.nemo.install()
-    with counted_calls() as calls:
-        assert_near(train(transducer(options=options, **joint)), expected, 3e-4)
-    assert len(calls) == 4
+    model = transducer(options=options, **joint)
+    with as_under_run() as lines:
+        assert_near(train(model), expected, 3e-4)
+    (line,) = lines
+    assert line.startswith("took over NeMo's Numba RNN-T loss") and "is not fused" in line
+    assert fuse_status(model).fused == 0
 
 
 @pytest.mark.parametrize("name", ["default", "tdt"])
@@ -201,9 +212,20 @@ def test_a_ctc_model_trains_as_before():
     assert len(calls) == 4
 
 
+def test_a_version_that_scales_its_loss_otherwise_is_left_alone(monkeypatch, tmp_path):
+    kernels, root = "collections/asr/parts/numba/rnnt_loss", Path(nemo.__path__[0])
+    helper = shutil.copytree(root / kernels, tmp_path / kernels) / "utils/rnnt_helper.py"
+    helper.write_text(helper.read_text().replace("1.0 + fastemit_lambda", "1.0"))
+    monkeypatch.setattr(nemo, "__path__", [str(tmp_path)])
+    before = torch.ctc_loss, stock.RNNTLossNumba.forward
+    with pytest.warns(UserWarning, match="NeMo .* is left as it is.*compute_costs_data") as said:
+        alignloss.nemo.install()
+    assert len(said) == 1 and (torch.ctc_loss, stock.RNNTLossNumba.forward) == before
+
+
 def test_uninstall_restores_every_name():
     def names():
-        joint = alignloss.nemo.RNNTJoint.joint_after_projection
+        joint = RNNTJoint.joint_after_projection
         return torch.ctc_loss, stock.resolve_rnnt_loss, stock.TDTLossNumba.forward, joint
 
     before = names()

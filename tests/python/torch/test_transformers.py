@@ -13,6 +13,7 @@ from alignloss import reference
 from alignloss.torch import fuse_status
 from alignloss.transformers import install, uninstall
 from output_layers import assert_near
+from running import as_under_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:alignloss.* computes all its logits")
 CLASSES, WIDTH = 11, 16
@@ -200,7 +201,7 @@ def test_other_devices_go_to_stock(monkeypatch):
 
 def test_an_old_version_is_named_and_left_alone(monkeypatch):
     monkeypatch.setattr(alignloss.transformers.transformers, "__version__", "4.40.2")
-    with pytest.warns(UserWarning, match=r"4\.57 or later, so it left 4\.40\.2 as it is"):
+    with pytest.warns(UserWarning, match=r"4\.57 or later, so 4\.40\.2 is left as it is"):
         install()
     model = model_of("Wav2Vec2ForCTC")
     assert "CtcLossBackward" in step(model, batch_for(model))[2]
@@ -212,9 +213,36 @@ def test_a_model_with_no_hook_is_named_and_left_alone(monkeypatch):
 
     monkeypatch.delitem(LOSS_MAPPING, "ForCTC", raising=False)
     monkeypatch.setattr(alignloss.transformers._forward, "ctc_models", lambda: [NewForCTC])
-    with pytest.warns(UserWarning, match="no hook for the loss of NewForCTC, which is unchanged"):
+    with pytest.warns(UserWarning, match="versions that we know: NewForCTC"):
         install()
     assert NewForCTC.forward is NewForCTC.stock
+
+
+@pytest.mark.skipif(not HAS_HOOK, reason="this version has no table of speech losses")
+def test_a_changed_loss_is_named_and_left_alone_with_its_models(monkeypatch):
+    def ForCTCLoss(*arguments, **keywords):
+        return 2 * stock(*arguments, **keywords)
+
+    model, stock = model_of("Wav2Vec2ForCTC"), LOSS_MAPPING["ForCTC"]
+    monkeypatch.setitem(LOSS_MAPPING, "ForCTC", ForCTCLoss)
+    monkeypatch.setitem(LOSS_MAPPING, "NemotronAsrStreamingForRNNT", ForCTCLoss)
+    expected, forward = step(model, batch_for(model)), type(model).forward
+    left = "we know: the loss ForCTC, NemotronAsrStreamingForRNNT\\."
+    with pytest.warns(UserWarning, match=left) as said:
+        install()
+    assert len(said) == 1 and type(model).forward is forward
+    assert torch.equal(step(model, batch_for(model))[0], expected[0])
+    assert LOSS_MAPPING["ParakeetForTDT"].__module__.startswith("alignloss")
+
+
+def test_run_says_that_the_head_is_fused():
+    model = model_of("Wav2Vec2ForCTC", vocab_size=2 * WIDTH)
+    install()
+    with as_under_run("strict") as lines:
+        model(**batch_for(model)).loss.backward()
+    assert lines == [
+        "took over transformers' CTC loss on cpu. Its layer, in Wav2Vec2ForCTC, is fused."
+    ]
 
 
 def test_trainer_takes_the_same_steps(tmp_path):

@@ -24,7 +24,9 @@ def is_on_usable_gpu(tensor: Tensor) -> bool:
 @constant_while_compiling
 def _serves_gpu(index: int) -> bool:
     if obstacle := _obstacle(index):
-        warn_once(obstacle, f"the original losses run on cuda:{index}, as {obstacle}.")
+        warn_once(
+            obstacle, f"the original losses run on cuda:{index}, as {obstacle}.", is_lost_gain=True
+        )
     return not obstacle
 
 

@@ -20,6 +20,7 @@ from .._core import arguments
 from .._core.devices import is_served
 from .._core.errors import ArgumentError
 from .._core.unevaluated import Unevaluated
+from .announce import announce, announce_ctc, announce_transducer
 
 Function = Callable[..., Any]
 # Gives the original the user's call with other targets, and drops its result.
@@ -72,7 +73,7 @@ def ctc_loss(
     ):
         ask_original(torch.zeros_like(targets))
     try:
-        return _ctc.ctc_loss_with_blank_labels(
+        loss = _ctc.ctc_loss_with_blank_labels(
             log_probs,
             (targets, *lengths),
             blank,
@@ -86,6 +87,8 @@ def ctc_loss(
         if not is_traced and not _fits(log_probs, targets, *lengths, blank):
             ask_original(torch.zeros_like(targets))
         raise
+    announce_ctc("PyTorch's CTC loss", log_probs)
+    return loss
 
 
 def rnnt_loss(
@@ -111,6 +114,7 @@ def rnnt_loss(
     options = {"blank": blank, "from_logits": fused_log_softmax, "clamp": max(clamp, 0.0)}
     options |= {"fastemit_lambda": 0.0, "delay_penalty": 0.0, "allow_blank_labels": True}
     loss = _rnnt.LOSS.compute(logits, labels, reduction, options)
+    announce_transducer("torchaudio's RNN-T loss", logits)
     return loss if loss.dtype == logits.dtype else loss.to(logits.dtype)
 
 
@@ -144,12 +148,14 @@ def forced_align(
         )
     if arguments.wants_gradient(log_probs):
         scores = log_probs.gather(2, path.long()[..., None])[..., 0]
+    announce("torchaudio's forced_align", log_probs)
     return path, scores
 
 
 def maximum_path_cython(_: AskOriginal, value: Tensor, mask: Tensor) -> Tensor:
     """The original sums in float32 whatever it is given, and returns their product's type."""
     path = _monotonic.maximum_path(value.float(), mask.expand_as(value))
+    announce("monotonic_alignment_search's maximum_path", value)
     return path.to(torch.result_type(value, mask))
 
 

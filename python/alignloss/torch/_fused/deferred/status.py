@@ -68,11 +68,16 @@ def warn_of_need(owner: str, operation: str, subject: str) -> None:
         f"{owner} {subject}",
         f"{owner} computes all its logits, as {operation} needs them. The results are the same, "
         "but the step takes more time and memory than a fused one.",
+        is_lost_gain=True,
     )
 
 
 def warn_of_idleness(owner: str, reason: str) -> None:
-    warn_once(f"{owner} idle", f"{owner} was given to fuse, but trains unfused, as {reason}.")
+    warn_once(
+        f"{owner} idle",
+        f"{owner} was given to fuse, but trains unfused, as {reason}.",
+        is_lost_gain=True,
+    )
 
 
 @contextlib.contextmanager

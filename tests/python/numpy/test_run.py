@@ -1,0 +1,225 @@
+"""What `alignloss run` starts, and how it passes on signals and the exit status.
+
+../torch/test_run.py has what it says of losses.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+import zipapp
+from pathlib import Path
+
+import pytest
+
+from running import COMMAND, NOTHING, environment, lines_of, run
+
+SHOW = "import sys; print('_alignloss_watcher' in sys.modules, sys.argv[1:])"
+# It lists the signals that reach it, up to SIGUSR2.
+LISTENER = """
+import os, signal, sys
+arrivals, wake_up = os.pipe()
+os.set_blocking(wake_up, False)
+signal.set_wakeup_fd(wake_up)
+for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+    signal.signal(signal.Signals[name], lambda *_: None)
+print(os.getpid(), flush=True)
+while (number := os.read(arrivals, 1)[0]) != signal.SIGUSR2:
+    print(number, flush=True)
+sys.exit(7)
+"""
+
+
+@pytest.fixture
+def programs(tmp_path):
+    shell = f'"{sys.executable}" train.py "$@"\n'
+    files = {
+        "train.py": SHOW,
+        "folder/__main__.py": SHOW,
+        "no_suffix": SHOW,
+        "python_script": f"#!/absent/python3\n{SHOW}",
+        "run.sh": f"#!/usr/bin/env bash\n{shell}",
+        "bare.sh": shell,
+        "bin/trainer": f"#!/bin/sh\n{shell}",
+        "trainer/data": "A folder that has a program's name.",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "bin/trainer").chmod(0o755)
+    (tmp_path / "binary").symlink_to("/usr/bin/env")
+    zipapp.create_archive(tmp_path / "folder", tmp_path / "app.zip")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(["train.py"], ["-m", "train"], ["-c", SHOW], ["-u", "train.py"], ["--", "train.py"]),
+        *(["folder"], ["app.zip"], ["no_suffix"], ["./python_script"], ["-"]),
+        *(["./run.sh"], ["bare.sh"], ["trainer"], ["bash", "run.sh"], ["binary", "trainer"]),
+        ["-m", "alignloss", "run", "./run.sh"],
+    ],
+    ids=lambda command: command[-1][:12],
+)
+def test_it_starts_anything_and_says_once_that_nothing_was_served(programs, command):
+    path = f"{programs / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    result = run(programs, *command, "--help", "--quiet", "a b", input=SHOW, PATH=path)
+    assert (result.returncode, result.stdout) == (0, "True ['--help', '--quiet', 'a b']\n")
+    assert result.stderr == f"{NOTHING}the program imported neither PyTorch, Paddle nor MXNet.\n"
+
+
+def test_a_program_of_an_environment_that_was_not_activated(tmp_path):
+    result = run(tmp_path, "pytest", "--version", PATH="/usr/bin/absent")
+    assert (result.returncode, result.stdout) == (0, f"pytest {pytest.__version__}\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ([], 2, "it needs a script"),
+        (["--strict", "-m"], 2, "it needs a script"),
+        (["--strcit", "train.py"], 2, "--strcit is none of its flags"),
+        (["absent.py"], 2, "No such file"),
+        (["absent"], 127, "cannot start absent: No such file"),
+        (["./trainer"], 126, "cannot start ./trainer: Permission denied"),
+    ],
+)
+def test_what_cannot_start_is_named(programs, arguments, status, message):
+    result = run(programs, *arguments)
+    assert result.returncode == status and message in result.stderr
+    assert NOTHING not in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "given", "status", "count"),
+    [([], 3, 3, 1), (["--quiet"], 0, 0, 0), (["--strict"], 0, 1, 1), (["--strict"], 3, 3, 1)],
+)
+def test_the_status_passes_through_unless_strict_fails_the_run(
+    tmp_path, flags, given, status, count
+):
+    python = f'"{sys.executable}" -c pass'
+    result = run(tmp_path, *flags, "sh", "-c", f"{python}; {python}; exit {given}")
+    assert (result.returncode, len(result.stderr.splitlines())) == (status, count)
+
+
+def test_only_the_first_rank_speaks_if_each_has_its_own_run(tmp_path):
+    assert len(lines_of(run(tmp_path, "-c", "pass", SLURM_PROCID="0"))) == 1
+    assert not lines_of(run(tmp_path, "-c", "pass", SLURM_PROCID="1"))
+
+
+def test_it_says_why_no_python_was_reached(tmp_path):
+    result = run(tmp_path, "sh", "-c", f'PYTHONPATH=. "{sys.executable}" -c pass')
+    assert f"{NOTHING}no Python process ran our start-up file" in result.stderr
+
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
+    (tmp_path / "torch.py").touch()
+    script = 'PYTHONPATH="${PYTHONPATH%%:*}" other/bin/python -c "import torch"'
+    result = run(tmp_path, "sh", "-c", script)
+    assert result.returncode == 0
+    assert (
+        result.stderr == f"{NOTHING}alignloss is not installed for {tmp_path}/other/bin/python.\n"
+    )
+
+
+def test_the_users_sitecustomize_runs_once_and_nothing_is_imported_early(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('mine')")
+    code = "import sys; print({'numpy', 'alignloss'} & set(sys.modules))"
+    path = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
+    result = run(tmp_path, "-m", "alignloss", "run", "-c", code, PYTHONPATH=path)
+    assert result.stdout.split() == ["mine"] * 3 + ["set()"]
+
+
+def test_open_files_pass_through(tmp_path):
+    script = f'"{sys.executable}" -m alignloss run -c "print(open(9).read())" 9<<<data'
+    assert subprocess.check_output(["bash", "-c", script], text=True).strip() == "data"
+
+
+def test_a_toolkit_that_cannot_be_served_is_named_and_the_program_goes_on(tmp_path):
+    (tmp_path / "mxnet.py").write_text("__version__ = '0.1'")
+    program = ["-c", "import mxnet; print('trained')"]
+    result = run(tmp_path, *program)
+    assert (result.returncode, result.stdout) == (0, "trained\n")
+    assert "alignloss.mxnet.install() failed" in lines_of(result)[0]
+    result = run(tmp_path, "--strict", *program)
+    assert (result.returncode, result.stdout) == (1, "")
+
+
+@pytest.mark.parametrize(
+    ("program", "is_told"),
+    [
+        ("import k2", True),
+        ("import sys; sys.path.append('built'); import k2", True),
+        ("try: import k2\nexcept ImportError: exit(1)", True),
+        ("try: import k2\nexcept ImportError: pass", False),
+        ("import lhotse; exit(1)", False),
+        ("import importlib.util; importlib.util.find_spec('k2'); exit(1)", False),
+    ],
+)
+def test_a_program_that_fails_for_want_of_k2_is_told_of_the_flag(tmp_path, program, is_told):
+    (tmp_path / "lhotse.py").write_text("try: import k2\nexcept ImportError: pass")
+    (tmp_path / "built").mkdir()
+    (tmp_path / "built/k2.py").write_text("raise ImportError('built for another PyTorch')")
+    assert ("alignloss run --k2" in run(tmp_path, "-c", program).stderr) == is_told
+
+
+@pytest.fixture
+def start(tmp_path):
+    def start(*command, before=()):
+        jobs.append(
+            subprocess.Popen(
+                [*before, *COMMAND, *command],
+                env=environment(TMPDIR=str(tmp_path)),
+                stdout=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
+        )
+        return jobs[-1], int(jobs[-1].stdout.readline())
+
+    jobs = []
+    yield start
+    for job in jobs:
+        job.kill()
+        job.communicate()
+
+
+def to_each_process(pid, number):
+    """As Slurm and systemd do."""
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    for process in [*reversed(children), pid]:
+        os.kill(int(process), number)
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg, to_each_process])
+def test_each_signal_reaches_the_program_once(start, send):
+    job, _ = start("-c", LISTENER)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+        send(job.pid, number)
+        assert job.stdout.readline() == f"{number:d}\n"
+    job.send_signal(signal.SIGUSR2)
+    assert (job.stdout.read(), job.wait()) == ("", 7)
+
+
+def test_a_groups_signal_reaches_a_program_that_has_left_the_group(start):
+    job, _ = start("-c", f"import os; os.setpgid(0, 0)\n{LISTENER}")
+    os.killpg(job.pid, signal.SIGUSR2)
+    assert job.wait() == 7
+
+
+def test_an_ignored_signal_stays_ignored(start):
+    code = "import signal; print(int(signal.getsignal(signal.SIGHUP) == signal.SIG_IGN))"
+    assert start("-c", code, before=["nohup"])[1] == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("to_us", [True, False])
+def test_a_fatal_signal_ends_both_and_leaves_nothing(start, tmp_path, number, to_us):
+    job, program = start("sh", "-c", "echo $$; exec sleep 1000")
+    os.kill(job.pid if to_us else program, number)
+    assert (job.stdout.read(), job.wait()) == ("", -number)  # The read waits for the program.
+    deadline = time.monotonic() + 300
+    while any(tmp_path.iterdir()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
