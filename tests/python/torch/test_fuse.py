@@ -15,6 +15,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import alignloss.torch as ours
+import stand_in_gpu
 from alignloss import _warnings
 from alignloss.torch import _rnnt, fuse, fuse_status, unfuse
 from alignloss.torch._fused.deferred import fused_method
@@ -515,3 +516,13 @@ def test_an_option_that_no_fused_loss_knows_is_never_dropped(monkeypatch):
     named = operators.named
     monkeypatch.setattr(operators, "named", lambda given: named(given) | {"chunk_start": 0})
     check(Transducer(), 0, 1)
+
+
+@both
+def test_a_fused_step_on_the_shim(make, monkeypatch):
+    model = make()
+    expected = results(copy.deepcopy(model))
+    fuse(model.head)
+    stand_in_gpu.all_but(monkeypatch)
+    assert_near(results(model), expected)
+    assert fuse_status(model) == FuseStatus(1, 0)

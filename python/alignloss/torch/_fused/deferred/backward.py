@@ -166,7 +166,7 @@ def _input_gradient(
     shape[dim], place = len(units), place.with_axis(dim, -1, units)
     terms = [term._replace(support=(*term.support[:-1], units)) for term in terms]
     if not terms[0].layer.factors.hidden.is_joiner:
-        return _answer(terms, 0, lambda y, term: (y, term.support), x, place, shape)
+        return _answer(terms, 0, lambda y, term: (y, term.support), x.dtype, place, shape)
     own = next(iter(recorded.values()))
     return record(lambda y: multiply(y, own), [x], _advanced(terms), place, like=x, shape=shape)
 
@@ -175,19 +175,26 @@ def _input_gradient(
 def _to_weight(_: Any, left: Any, right: Any) -> Tensor | None:
     for gradient, hidden in ((left, right), (right, left)):
         found, recorded = _terms_before("layer", gradient), meaning_of(hidden, Hidden)
-        if not (found and recorded and left.dim() == right.dim() == 2):
+        if not (
+            found and recorded and left.dim() == right.dim() == 2 and left.dtype == right.dtype
+        ):
             continue
         # The rows are the left one's second dimension, and the right one's first.
         is_left = gradient is left
         place = found[1].transposed() if is_left else found[1]
         hidden_place = recorded[1] if is_left else recorded[1].transposed()
-        result = _weight_gradient(found[0], place, 1, recorded[0], hidden_place, left)
+        result = _weight_gradient(found[0], place, 1, recorded[0], hidden_place, left.dtype)
         return result if is_left or result is None else result.T.contiguous()
     return None
 
 
 def _weight_gradient(
-    terms: list[Term], place: Place, dim: int, hidden: Hidden, hidden_place: Place, like: Tensor
+    terms: list[Term],
+    place: Place,
+    dim: int,
+    hidden: Hidden,
+    hidden_place: Place,
+    dtype: torch.dtype,
 ) -> Tensor | None:
     units = range(hidden.sides[0].shape[-1])
     if not place.is_axis(dim, -1) or hidden_place != place.with_axis(dim, -1, units):
@@ -197,7 +204,7 @@ def _weight_gradient(
         return None
     shape = (len(place.features), len(units))
     result = Place((place.features, units), Place.whole(shape, (0, 1)).dims)
-    return _answer(terms, _WEIGHT, lambda x, y: (x, (y.support[-1], units)), like, result, shape)
+    return _answer(terms, _WEIGHT, lambda x, y: (x, (y.support[-1], units)), dtype, result, shape)
 
 
 @rule(aten.convolution_backward.default)
@@ -212,7 +219,7 @@ def _convolution(
         return None
 
     def to_weight() -> Tensor | None:
-        result = _weight_gradient(*found, 1, *recorded, x)
+        result = _weight_gradient(*found, 1, *recorded, x.dtype)
         return None if result is None else result[..., None]
 
     makers = (
@@ -278,7 +285,7 @@ def _activation(operation: Any, x: Any, operand: Any, *rest: Any, **options: Any
 def _sum(_: Any, x: StandIn, dims: Any, keepdim: bool = False, dtype: Any = None) -> Tensor | None:
     """Gives the bias's gradient, and those of a joiner's sides."""
     found = _terms_before("layer", x) or _terms_before(None, x)
-    if not found or not dims or dtype is not None:
+    if not found or not dims or not holds(dtype or x.dtype, x.dtype):
         return None
     if not all(-x.dim() <= dim < x.dim() for dim in dims):
         return None
@@ -303,14 +310,15 @@ def _sum(_: Any, x: StandIn, dims: Any, keepdim: bool = False, dtype: Any = None
         return gradient.sum(extra, keepdim=True) if extra else gradient, reduced(term.support)
 
     result = Place(reduced(place.box), tuple(() if d in dims else place.dims[d] for d in kept))
-    return _answer(terms, index, part, x, result, [1 if d in dims else x.shape[d] for d in kept])
+    shape = [1 if d in dims else x.shape[d] for d in kept]
+    return _answer(terms, index, part, dtype or x.dtype, result, shape)
 
 
 def _answer(
     terms: Sequence[Term],
     index: int,
     part: Callable[[Tensor, Term], tuple[Tensor, Box]],
-    like: Tensor,
+    dtype: torch.dtype,
     place: Place,
     shape: Sequence[int],
 ) -> Tensor | None:
@@ -323,7 +331,7 @@ def _answer(
         if len(terms) == 1 and box == place.box:
             order = [axis for axes in place.dims for axis in axes]
             order += [axis for axis in range(len(box)) if axis not in order]
-            return values.permute(order).to(like.dtype).reshape(shape).contiguous()
+            return values.permute(order).to(dtype).reshape(shape).contiguous()
         total = values.new_zeros(shape) if total is None else total
         place.by_axis(total)[slices(box, place.box)] += values
-    return None if total is None else total.to(like.dtype)
+    return None if total is None else total.to(dtype)

@@ -135,6 +135,8 @@ def head_input(module: torch.nn.Module, hidden: Any, head: Any, always: bool) ->
     # A decoder's few rows of logits take less memory than the copies that would stand for them.
     if not (is_trained or rows * classes > (rows + classes) * units):
         return hidden
+    if not are_ordinary(*head.parameters(recurse=False)):
+        return hidden
     call = Call(module, is_head=True)
 
     def make() -> StandIn:

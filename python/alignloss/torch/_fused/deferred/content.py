@@ -24,7 +24,7 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> Geometry:
-        return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        return Geometry(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
 
 class Operand(NamedTuple):

@@ -19,6 +19,7 @@ from ..._core.errors import ArgumentError
 from . import status
 from .catching import Catcher, head_input, head_size, is_observed
 from .status import STATUSES, FuseStatus
+from .tensor import watch_data_assignments
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 Method = Callable[..., Any]
@@ -68,6 +69,7 @@ def fuse(module: Module) -> Module:
         if not getattr(owner.forward, "obeys_fuse", False):
             owner.forward = _switchable(owner.forward, _run_as_asked)
     else:
+        watch_data_assignments()
         internals.remove_hooks(target, lambda hook: isinstance(hook, _Hook))
         target.register_forward_pre_hook(_Hook())
     vars(target)[_SWITCH] = True
@@ -184,8 +186,11 @@ def _switchable(method: Method, run: Method) -> Method:
     def call(module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
         return run(method, module, *arguments, **keywords)
 
+    watch_data_assignments()
     source = inspect.unwrap(method)
-    names = {**source.__globals__, **inspect.getclosurevars(source).nonlocals}
+    names = getattr(source, "__globals__", {})
+    if "<locals>" in getattr(source, "__qualname__", ""):  # Else a copy would only pin them.
+        names = {**names, **inspect.getclosurevars(source).nonlocals}
     wrapper = types.FunctionType(call.__code__, names, closure=call.__closure__)
     vars(functools.update_wrapper(wrapper, method))["obeys_fuse"] = True
     return wrapper

@@ -6,6 +6,7 @@ then the features, which are units or classes. So no view needs a rule of its ow
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -58,7 +59,8 @@ class Layout(NamedTuple):
     box: Box
     steps: tuple[int, ...]  # Each axis's stride, or 0 if it has one index.
 
-    def place(self, shape: Sequence[int], strides: Sequence[int], offset: int) -> Place | None:
+    @functools.lru_cache(256)  # noqa: B019  (A layout holds only numbers.)
+    def place(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Place | None:
         """Of a view of that memory. None if it is no box, or if it splits or repeats an axis."""
         box = [
             indices[offset // step % len(indices) if step else 0 :]

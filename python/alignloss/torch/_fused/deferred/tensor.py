@@ -74,7 +74,6 @@ class StandIn(Unevaluated):
 
     @staticmethod
     def of(memory: Memory, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> StandIn:
-        _watch_data_assignments()
         stand_in: StandIn = internals.without_memory(StandIn, *geometry, dtype, device, _NO_MEMORY)
         stand_in.memory = memory
         return stand_in
@@ -83,6 +82,13 @@ class StandIn(Unevaluated):
     def place(self) -> Place | None:
         layout = self.memory.content.layout
         return layout and layout.place(*Geometry.of(self))
+
+    def view_at(self, geometry: Geometry) -> StandIn:
+        """A view is an inference tensor if its base is, whatever the mode."""
+        if self.is_inference() == torch.is_inference_mode_enabled():
+            return StandIn.of(self.memory, geometry, self.dtype, self.device)
+        with torch.inference_mode(self.is_inference()):
+            return self.view_at(geometry)
 
     def values_for(self, needed_by: str) -> Tensor:
         return self.memory.content.evaluate(needed_by).as_strided(*Geometry.of(self))
@@ -121,7 +127,7 @@ class StandIn(Unevaluated):
     def __format__(self, form: str) -> str:
         return format(self.item(), form) if self.dim() == 0 else object.__format__(self, form)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         shown = repr(self.values_for("repr"))
         if self.grad_fn is not None:
             return f"{shown[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)"
@@ -222,7 +228,7 @@ def _in_place(operation: Any, args: Any, kwargs: dict[str, Any]) -> StandIn | No
         return None
     old, new = target.memory.content, result.memory.content
     if old.is_exposed or (old.layout, target.dtype) != (new.layout, result.dtype):
-        _on_values(aten.copy_.default, (target, result), {}, _name(operation, args))
+        _on_values(aten.copy_.default, (target, result), {}, _name(operation))
     else:
         target.memory.content = new
     return target
@@ -232,12 +238,12 @@ def _view(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     base, content = args[0], args[0].memory.content if isinstance(args[0], StandIn) else None
     if content is None or any(isinstance(x, Tensor) for x in (*args[1:], *kwargs.values())):
         return None
-    # A decoder takes many views, and real ones are quicker. A parameter needs its own type back.
+    if operation is aten.detach.default:  # `Parameter` needs the same type back.
+        return base.view_at(Geometry.of(base))
+    # A decoder takes many views, and real ones are quicker. `as_subclass` needs a real one.
     is_settled = content.value is not None and not content.has_waiting_readers
     may_train = base.requires_grad or isinstance(content.meaning, (Hidden, Noise))
-    if is_settled and not may_train and operation is not aten.detach.default:
-        return None
-    if content.is_exposed and operation is aten.alias.default:
+    if (is_settled and not may_train) or (content.is_exposed and operation is aten.alias.default):
         return None
     tried = aten.view.default if operation is aten._unsafe_view.default else operation
     skeleton = content.skeleton(base.dtype).as_strided(*Geometry.of(base))
@@ -245,13 +251,12 @@ def _view(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     views = [result] if isinstance(result, Tensor) else result
     if any(x.dtype != base.dtype or x.is_neg() for x in views):
         return None
-    with torch.inference_mode(base.is_inference()):
-        views = [StandIn.of(base.memory, Geometry.of(x), x.dtype, base.device) for x in views]
+    views = [base.view_at(Geometry.of(x)) for x in views]
     return views[0] if isinstance(result, Tensor) else views
 
 
 def _on_values(operation: Any, args: Any, kwargs: dict[str, Any], name: str | None = None) -> Any:
-    name = name or _name(operation, args)
+    name = name or _name(operation)
     pairs: list[tuple[StandIn, Tensor]] = []
 
     def real(stand_in: StandIn) -> Tensor:
@@ -282,7 +287,7 @@ def _on_values(operation: Any, args: Any, kwargs: dict[str, Any], name: str | No
     return type(result)(own) if isinstance(result, (tuple, list)) else own[0]
 
 
-def _name(operation: Any, args: Any) -> str:
+def _name(operation: Any) -> str:
     name: str = operation.overloadpacket.__name__
     if operation.namespace == "alignloss":
         return f"{name} with these options"
@@ -301,7 +306,7 @@ def _replace(value: Any, change: Callable[[StandIn], Any]) -> Any:
 
 
 @functools.cache
-def _watch_data_assignments() -> object:
+def watch_data_assignments() -> object:
     """`other.data = stand_in` copies a pointer, so the stand-in must have real memory by then."""
 
     def before(source: Tensor) -> None:
