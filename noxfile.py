@@ -271,7 +271,7 @@ def rehearse(session: nox.Session) -> None:
 @nox.session
 def oldest_torch(session: nox.Session) -> None:
     install_wheel(session, "pytest", "hypothesis", "setuptools", "torch==2.4.1", "numpy>=2")
-    names = ("ctc", "rnnt", "autograd", "graphs", "install", "fuse", "linear_rnnt")
+    names = ("ctc", "rnnt", "autograd", "graphs", "install", "fuse", "stand_ins", "linear_rnnt")
     files = (f"tests/python/torch/test_{name}.py" for name in names)
     session.run("pytest", *files, *session.posargs)
 

@@ -10,6 +10,7 @@ import pickle
 import random
 import sys
 import warnings
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import alignloss.torch as ours
+from alignloss.torch._fused.deferred import dropout as rules
 from alignloss.torch._fused.transducer.dropout import draw_dropout_keys, dropout_mask
 
 UNITS, CLASSES = 4, 9
@@ -432,20 +434,31 @@ def _agree(first, second):
     return len(first) == len(second) and all(map(is_near, first, second))
 
 
+def _generator_state():
+    return torch.get_rng_state().numpy().tobytes()
+
+
 def verdict(seed):
     """How the fused run went, and what the program did. A fault starts with a capital."""
-    with warnings.catch_warnings():
+    keyed = set()  # The generator's states from which the fused run drew keys.
+
+    def draw_keys(*sides):
+        keyed.add(_generator_state())
+        return draw_dropout_keys(*sides)
+
+    def dropout(x, p):
+        return (dropout_from_keys if _generator_state() in keyed else F.dropout)(x, p)
+
+    with warnings.catch_warnings(), mock.patch.object(rules, "draw_dropout_keys", draw_keys):
         warnings.simplefilter("ignore")
-        expected = _outcome(Program(seed, False))
-        if isinstance(expected, Exception):
-            return "invalid", repr(expected)
         found = _outcome(program := Program(seed, True))
-        if isinstance(found, Exception):
-            return "Raises", f"{found!r} in {program.story}"
-        if not _agree(found, expected):
-            with_our_mask = _outcome(Program(seed, False, dropout_from_keys))
-            if isinstance(with_our_mask, Exception) or not _agree(found, with_our_mask):
-                return "Wrong", str(program.story)
+        expected = _outcome(Program(seed, False, dropout))
+    if isinstance(expected, Exception):
+        return "invalid", repr(expected)
+    if isinstance(found, Exception):
+        return "Raises", f"{found!r} in {program.story}"
+    if not _agree(found, expected):
+        return "Wrong", str(program.story)
     return "fused" if ours.fuse_status(program.model).fused else "computed", str(program.story)
 
 

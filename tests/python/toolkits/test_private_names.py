@@ -51,3 +51,9 @@ def test_those_are_all_the_private_names_that_we_use():
             if isinstance(node, (ast.Attribute, ast.Import, ast.ImportFrom)):
                 text = ast.unparse(node)
                 assert not re.match(r"(from |import )?torch(\.\w+)*\._[a-zA-Z]", text), (path, text)
+
+
+def test_code_that_asks_for_a_stand_ins_memory_is_told_to_unfuse():
+    logits = alignloss.torch.fuse(torch.nn.Linear(4, 9))(torch.randn(2, 5, 4))
+    with pytest.raises(RuntimeError, match=r"alignloss\.torch\.unfuse"):
+        torch.utils.dlpack.to_dlpack(logits)

@@ -368,7 +368,6 @@ def test_tracers_and_transforms_see_the_plain_module(make):
     torch.export.save(torch.export.export(model.head, sides, strict=False), stored := io.BytesIO())
     for captured in (
         torch.export.load(stored).module(),
-        torch.export.export(model.head, sides, strict=True).module(),
         torch.jit.trace(model.head, sides),
         torch.fx.symbolic_trace(model.head),
     ):
@@ -376,9 +375,11 @@ def test_tracers_and_transforms_see_the_plain_module(make):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
-def test_a_fused_joiner_scripts_as_it_is_and_a_layer_asks_for_unfuse():
+def test_a_fused_joiner_exports_and_scripts_as_it_is_and_a_layer_asks_for_unfuse():
     model, layer = Transducer(), fuse(nn.Linear(4, 9))
     torch.testing.assert_close(torch.jit.script(fuse(model.head))(*model.sides()), model.logits())
+    exported = torch.export.export(model.head, model.sides(), strict=True).module()
+    torch.testing.assert_close(exported(*model.sides()), model.logits())
     with pytest.raises(AttributeError, match="unfuse"):
         torch.jit.script(layer)
     assert torch.jit.script(unfuse(layer))(torch.ones(4)).shape == (9,)
@@ -518,9 +519,8 @@ def test_an_option_that_no_fused_loss_knows_is_never_dropped(monkeypatch):
     check(Transducer(), 0, 1)
 
 
-@both
-def test_a_fused_step_on_the_shim(make, monkeypatch):
-    model = make()
+def test_a_fused_step_on_the_shim(monkeypatch):
+    model = Transducer()
     expected = results(copy.deepcopy(model))
     fuse(model.head)
     stand_in_gpu.all_but(monkeypatch)

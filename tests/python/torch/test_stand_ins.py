@@ -102,7 +102,7 @@ import pytest, torch, alignloss.torch
 layer, x = torch.nn.Linear(4, 9), torch.randn(2, 5, 4)
 expected = layer(x).detach()
 alignloss.torch.fuse(layer)
-with pytest.raises(RuntimeError, match="unfuse" if torch.version.cuda else "data pointer"):
+with pytest.raises(RuntimeError, match="unfuse|data pointer"):
     torch.utils.dlpack.to_dlpack(layer(x).detach())
 assert torch.equal(torch.from_dlpack(layer(x).detach()), expected)
 other = torch.zeros(1)

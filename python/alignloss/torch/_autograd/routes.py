@@ -71,9 +71,28 @@ class Loss:
         ):
             return host.run(_record, scores, (call, self, reduction, options))
 
-        arguments.check_reduction(reduction)
         if isinstance(scores, Unevaluated):
-            scores.expected_reduction = reduction
+            loss: Tensor = self._on_stand_in(scores, labels, reduction, options, recompute)
+            return loss
+        return self._by_slower_route(is_plain, scores, labels, reduction, options, recompute)
+
+    @internals.never_compiled
+    def _on_stand_in(
+        self, scores: Unevaluated, labels: GivenLabels, reduction: str, *rest: Any
+    ) -> Tensor:
+        scores.expected_reduction = reduction
+        return self._by_slower_route(False, scores, labels, reduction, *rest)
+
+    def _by_slower_route(
+        self,
+        is_plain: bool,
+        scores: Tensor,
+        labels: GivenLabels,
+        reduction: str,
+        options: dict[str, Any],
+        recompute: bool,
+    ) -> Tensor:
+        arguments.check_reduction(reduction)
         batch = self.batched(scores)
         if batch.dim() != scores.dim():
             loss = self.compute(batch, labels, reduction, options, recompute)

@@ -115,7 +115,7 @@ def fused_method(method: Method) -> Method:
     """A joiner's method as it is after `fuse`, for a toolkit's `install` to put in its class."""
 
     def run(method: Method, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        if vars(module).get(_SWITCH) is False or not _begin(module, is_head=False):
+        if getattr(module, _SWITCH, None) is False or not _begin(module, is_head=False):
             return method(module, *arguments, **keywords)
         catcher = Catcher(module, None, sums=True, always=True)
         return catcher.run(method, module, *arguments, **keywords)
@@ -128,10 +128,10 @@ def fused_head(method: Method, head_of: Callable[..., torch.nn.Module | None]) -
 
     def run(method: Method, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
         head = head_of(module, *arguments, **keywords)
-        if head is None or vars(module).get(_SWITCH) is False:
+        if head is None or getattr(module, _SWITCH, None) is False:
             return method(module, *arguments, **keywords)
         classes, units = head_size(head)
-        if classes <= units and not vars(module).get(_SWITCH):
+        if classes <= units and not getattr(module, _SWITCH, None):
             if not torch.compiler.is_compiling():
                 status.note_outcome(type(module).__name__, True, status.NARROW_HEAD, is_lost=False)
         elif _begin(module, is_head=True):
@@ -144,7 +144,7 @@ def fused_head(method: Method, head_of: Callable[..., torch.nn.Module | None]) -
 
 def _run_as_asked(method: Method, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
     """The `forward` of a class that `fuse` has met. Its other instances are left alone."""
-    if not vars(module).get(_SWITCH):
+    if not getattr(module, _SWITCH, None):
         return method(module, *arguments, **keywords)
     inputs = (*arguments, *keywords.values())
     sides = sum(torch.is_tensor(x) and x.is_floating_point() and x.dim() > 2 for x in inputs)
