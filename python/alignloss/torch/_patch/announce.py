@@ -31,10 +31,10 @@ def announce_transducer(loss: str, scores: Tensor) -> None:
         _announce(loss, scores, of_head=False)
 
 
-def announce(what: str, scores: Tensor) -> None:
+def announce(what: str, scores: Tensor, detail: str = "") -> None:
     """For a search, or a loss that has no layer to fuse."""
     if _report.IS_ON:
-        _say(what, scores.device.type, "", True)
+        _say(what, scores.device.type, detail, True)
 
 
 def _announce(loss: str, scores: Tensor, of_head: bool) -> None:
