@@ -20,6 +20,7 @@ FLAGS = frozenset(filter(None, os.environ.get(FLAGS_VARIABLE, "").split(",")))
 FOLDERS = tuple(filter(None, os.environ.get(FOLDERS_VARIABLE, "").split(os.pathsep)))
 IS_ON = bool(FOLDERS)
 FOLLOWER = "follower"  # The flag of a run that is itself one of many ranks, and not the first.
+NO_FUSING = "Its layer is not fused, as only PyTorch's can be."
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
