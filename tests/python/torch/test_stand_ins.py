@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import programs
-from alignloss.torch import fuse, fuse_status
+from alignloss.torch import RNNTLoss, fuse, fuse_status
 from alignloss.torch._fused.deferred.content import Content
 from fused_models import CtcModel, Joiner, Transducer, results
 from output_layers import assert_near
@@ -30,6 +30,54 @@ def test_random_programs_give_the_same_results(first):
     assert not {seed: x for seed, x in verdicts.items() if x[0] in ("Wrong", "Raises")}
     counts = collections.Counter(x[0] for x in verdicts.values())
     assert counts["fused"] > 60 and counts["computed"] > 40
+
+
+@pytest.mark.parametrize("change", programs.GRADIENTS)
+@pytest.mark.parametrize("where", ["sum", "activation", "logits", "log_softmax"])
+def test_a_gradient_that_is_changed_on_its_way_back_is_not_taken_for_the_recorded_one(
+    where, change
+):
+    def hooked(name, x):
+        if name == where:
+            values = x.detach()
+            x.register_hook(lambda gradient: programs.GRADIENTS[change](gradient, values))
+        return x
+
+    model = Transducer(
+        activation=lambda x: hooked("activation", hooked("sum", x).tanh()),
+        after=lambda x: hooked("log_softmax", hooked("logits", x).log_softmax(-1)),
+        loss=RNNTLoss(0, fused_log_softmax=False),
+    ).double()
+    model.features = model.features.double()
+    expected = results(copy.deepcopy(model))
+    fuse(model.head)
+    assert_near(results(model), expected)
+    assert fuse_status(model).fused == 1
+
+
+class OwnLinear(torch.autograd.Function):
+    """As DeepSpeed's ZeRO-3 puts in the place of `linear`."""
+
+    @staticmethod
+    def forward(ctx, x, weight, bias):
+        ctx.save_for_backward(x, weight)
+        return (x @ weight.T).add_(bias)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        rows = gradient.flatten(0, -2)
+        return gradient @ weight, rows.T @ x.flatten(0, -2), rows.sum(0)
+
+
+@both
+def test_a_linear_layer_with_a_backward_pass_of_its_own_stays_fused(make, monkeypatch):
+    model = make()
+    expected = results(copy.deepcopy(model))
+    fuse(model.head)
+    monkeypatch.setattr(F, "linear", OwnLinear.apply)
+    assert_near(results(model), expected)
+    assert (fuse_status(model).fused, fuse_status(model).computed) == (1, 0)
 
 
 def on_a_gpu(x, p):
