@@ -236,7 +236,7 @@ def install_toolkits(session: nox.Session) -> None:
     needs = (
         *("typeguard", "hyperpyyaml", "joblib", "sentencepiece", "soundfile", "librosa"),
         *("requests", "humanfriendly", "torch_complex", "configargparse", "kaldiio"),
-        *("opt_einsum", "editdistance", "h5py"),
+        *("opt_einsum", "editdistance", "h5py", "six"),
     )
     install_wheel(
         session, "pytest", "hypothesis", *BENCHMARKED["torch"], "nemo_toolkit[asr]==3.0.0", *needs
@@ -246,9 +246,15 @@ def install_toolkits(session: nox.Session) -> None:
 
 @nox.session
 def toolkits(session: nox.Session) -> None:
-    """The real classes and trainers of NeMo, ESPnet, SpeechBrain and torchaudio."""
+    """The real classes and trainers of torchaudio, and of each toolkit that has a package."""
     install_toolkits(session)
+    more = ("funasr==1.4.16", "matcha-tts==0.0.7.2", "piper-tts==1.8.0", "onnxruntime")
+    session.install("--no-deps", "--no-compile", *more)
     session.run("pytest", "tests/python/toolkits", *session.posargs)
+    if not session.posargs:
+        old = str(Path(session.create_tmp()).resolve())
+        session.install("--no-deps", "--no-compile", "--upgrade", "-t", old, "speechbrain==1.0.3")
+        session.run("pytest", "tests/python/toolkits/test_speechbrain.py", env={"PYTHONPATH": old})
 
 
 @nox.session
