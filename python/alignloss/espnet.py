@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
+import builtins
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+import inspect
+import types
+from collections.abc import Callable
 from typing import Any
 
-from . import _frameworks
+from . import _frameworks, _known_code
 from ._patches import Patches
+from .k2._module import new_k2
 
 with _frameworks.required("espnet2", "espnet"), _frameworks.required("torch", "espnet"):
+    import espnet2
     import torch
-    from espnet2.asr.ctc import CTC
-    from espnet2.asr_transducer.espnet_transducer_model import ESPnetASRTransducerModel
-    from espnet2.asr_transducer.joint_network import JointNetwork
     from torch import Tensor
-    from torch.overrides import TorchFunctionMode
 
-    from .torch import k2
     from .torch._core.devices import is_served
     from .torch._fused.deferred import fused_head, fused_method
     from .torch._patch import toolkits
@@ -28,6 +27,9 @@ __all__ = ["install", "uninstall"]
 
 _patches = Patches()
 _WARP_TRANSDUCER = "warprnnt_pytorch"
+_PRUNED_LOSS = "_calc_k2_transducer_pruned_loss"
+# Its digests in 202402 to 202511, and in 202611. Other code might need more of k2 than we have.
+_KNOWN_PRUNED_LOSSES = {"66feb9aa", "e11a7d45"}
 
 
 def install() -> None:
@@ -47,18 +49,23 @@ def install() -> None:
     """
     if _patches:
         return
-    pruned = ESPnetASRTransducerModel._calc_k2_transducer_pruned_loss
-    with _patches.all_or_none():
+    with _patches.serving("ESPnet", getattr(espnet2, "__version__", None)):
+        from espnet2.asr.ctc import CTC
+        from espnet2.asr_transducer.espnet_transducer_model import ESPnetASRTransducerModel as Model
+        from espnet2.asr_transducer.joint_network import JointNetwork
+
         toolkits.serve_pytorchs_losses(_patches)
-        _patches.set(JointNetwork, "forward", fused_method(JointNetwork.forward))
-        _patches.set(CTC, "forward", fused_head(_with_builtin2(CTC.forward), _ctc_head))
-        _patches.set(ESPnetASRTransducerModel, pruned.__name__, _with_our_k2(pruned))
+        _patches.wrap(JointNetwork, "forward", fused_method)
+        _patches.wrap(CTC, "forward", lambda forward: fused_head(forward, _ctc_head))
+        if hasattr(Model, _PRUNED_LOSS):  # Older versions have none.
+            _known_code.expect(inspect.getfile(Model), [_PRUNED_LOSS], _KNOWN_PRUNED_LOSSES)
+            _patches.wrap(Model, _PRUNED_LOSS, _with_our_k2)
         try:
             stock = importlib.import_module(_WARP_TRANSDUCER).RNNTLoss
         except ImportError:
             _patches.provide_module(_WARP_TRANSDUCER, RNNTLoss=RNNTLoss)
         else:
-            _patches.set(stock, "forward", _where_we_can(stock.forward))
+            _patches.wrap(stock, "forward", _where_we_can)
 
 
 def uninstall() -> None:
@@ -103,56 +110,21 @@ def _ctc_head(ctc: Any, *_: Any, **__: Any) -> Any:
     return ctc.ctc_lo if ctc.ctc_type == "builtin" else None
 
 
-def _with_builtin2(stock_forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @functools.wraps(stock_forward)
-    def forward(ctc: Any, *arguments: Any, **keywords: Any) -> Tensor:
-        context: Any = contextlib.nullcontext()
-        if ctc.ctc_type == "builtin2":
-            context = _PytorchsOwnCtc()
-        with context:
-            return stock_forward(ctc, *arguments, **keywords)
+def _with_our_k2(stock: Any) -> Callable[..., Tensor]:
+    """The method's own `import k2` gives the stand-in. ESPnet's other uses need the real one."""
+    k2 = new_k2()
 
-    return forward
+    def import_module(name: str, *arguments: Any) -> Any:
+        return k2 if name == "k2" else builtins.__import__(name, *arguments)
 
-
-class _PytorchsOwnCtc(TorchFunctionMode):
-    """The type builtin2 calls the loss's node by hand, and drops samples whose gradient is NaN."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is not torch.nn.functional.ctc_loss:
-            return function(*args, **kwargs or {})
-        return torch.ops.aten.ctc_loss(*args, kwargs["blank"], 0, kwargs["zero_infinity"])
-
-
-class _RaggedTensor:
-    """As much of k2's as ESPnet needs to pad its targets."""
-
-    def __init__(self, rows: Sequence[Sequence[int]]) -> None:
-        self._rows, self._device = rows, torch.device("cpu")
-
-    def to(self, device: torch.device) -> _RaggedTensor:
-        self._device = device
-        return self
-
-    def pad(self, mode: str, padding_value: int) -> Tensor:
-        rows = [torch.tensor(row, dtype=torch.int32) for row in self._rows]
-        return torch.nn.utils.rnn.pad_sequence(rows, True, padding_value).to(self._device)
-
-
-def _with_our_k2(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Only this method sees it, as ESPnet's other uses of k2 need the real one."""
+    own_builtins = {"__builtins__": vars(builtins) | {"__import__": import_module}}
 
     @functools.wraps(stock)
-    def pruned_loss(model: Any, encoder_out: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
-        patches = Patches()
+    def pruned_loss(model: Any, encoder_out: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        method = stock
         if is_served(encoder_out):
-            members = {name: getattr(k2, name) for name in k2.__all__}
-            patches.provide_module("k2", RaggedTensor=_RaggedTensor, **members)
-        try:
-            return stock(model, encoder_out, *arguments, **keywords)
-        finally:
-            patches.undo()
+            names = stock.__globals__ | own_builtins
+            method = types.FunctionType(stock.__code__, names, argdefs=stock.__defaults__)
+        return method(model, encoder_out, *arguments, **keywords)
 
     return pruned_loss

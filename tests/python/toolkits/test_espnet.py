@@ -1,8 +1,13 @@
 """ESPnet's own models and command. warp-transducer is not on PyPI, so torchaudio stands in."""
 
+import functools
+import inspect
 import re
 import subprocess
 import sys
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -118,12 +123,67 @@ def test_the_pruned_loss_needs_no_k2():
     torch.testing.assert_close(loss, step(pruned)[0])
 
 
-def test_the_ctc_type_that_drops_samples_by_their_nan_gradient_stays_with_stock():
-    head, hidden = CTC(15, 8, ctc_type="builtin2"), torch.randn(3, 3, 8)
-    arguments = (hidden, torch.tensor([3, 3, 3]), BATCH["text"], BATCH["text_lengths"])
-    expected = head(*arguments)
+def test_threads_share_the_pruned_loss_and_nobody_else_sees_its_k2(monkeypatch):
+    """As under DataParallel. The first thread to enter the loss is also the first to leave it."""
     alignloss.espnet.install()
-    assert head(*arguments) == expected < torch.inf
+    models = [build(ASRTransducerTask, use_k2_pruned_loss=True) for _ in range(3)]
+    expected = step(models.pop())
+    inside, may_leave = ([threading.Event() for _ in models] for _ in range(2))
+
+    def pause(arrived, released, *_):
+        arrived.set()
+        released.wait(60)
+
+    for model, *events in zip(models, inside, may_leave):
+        model.am_proj.register_forward_hook(functools.partial(pause, *events))
+    monkeypatch.setitem(sys.modules, "k2", real := types.ModuleType("k2"))
+    with ThreadPoolExecutor() as pool:
+        steps, seen = [], []
+        for model, arrived in zip(models, inside):
+            steps.append(pool.submit(step, model))
+            arrived.wait(60)
+            seen.append(sys.modules["k2"])
+        for result, released in zip(steps, may_leave):
+            released.set()
+            assert_near(result.result(), expected)
+    assert [*seen, sys.modules["k2"]] == [real] * 3
+
+
+@pytest.mark.parametrize("front_end", [alignloss.espnet, alignloss.torch], ids=["espnet", "torch"])
+@pytest.mark.parametrize("frames", [[4, 3, 3], [3, 3, 3]], ids=["possible", "impossible"])
+def test_the_ctc_type_that_drops_samples_by_their_nan_gradient(front_end, frames):
+    head = CTC(15, 8, ctc_type="builtin2")
+    hidden = torch.randn(3, 4, 8, requires_grad=True)
+
+    def results():
+        loss = head(hidden, torch.tensor(frames), BATCH["text"], BATCH["text_lengths"])
+        return loss, *torch.autograd.grad(loss, [hidden, *head.parameters()])
+
+    expected = results()
+    front_end.install()
+    try:
+        assert_near(results(), expected)
+        loss = head.ctc_loss(hidden.log_softmax(2), torch.ones(4, 1), [3] * 4, [1] * 4)
+        assert "CtcLossBackward0" not in loss.grad_fn.name()  # That is stock's.
+    finally:
+        front_end.uninstall()
+    assert expected[0] < torch.inf and expected[1][0].any() == (frames[0] == 4)
+
+
+@pytest.mark.parametrize("change", ["no joiner", "another pruned loss"])
+def test_a_version_that_we_do_not_know_is_left_alone(change, monkeypatch, tmp_path):
+    if change == "no joiner":
+        monkeypatch.setitem(sys.modules, "espnet2.asr_transducer.joint_network", None)
+    else:
+        module = sys.modules["espnet2.asr_transducer.espnet_transducer_model"]
+        source = inspect.getsource(module).replace("k2.rnnt_loss_smoothed", "k2.newer_loss")
+        (tmp_path / "model.py").write_text(source)
+        monkeypatch.setattr(module, "__file__", str(tmp_path / "model.py"))
+    before = (CTC.forward, torch.ctc_loss)
+    with pytest.warns(UserWarning, match=r"ESPnet.* is left as it is") as caught:
+        alignloss.espnet.install()
+    assert len(caught) == 1 and (CTC.forward, torch.ctc_loss) == before
+    assert "warprnnt_pytorch" not in sys.modules
 
 
 def test_pytorchs_losses_stay_ours_for_as_long_as_anyone_has_asked():
