@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _binding, _frameworks, _known_code
+from . import _binding, _frameworks, _known_code, _report
 from ._numpy import arrays
 from ._numpy.labels import Labels
 from ._patches import Patches
@@ -89,7 +89,8 @@ def _replacement(stock: Callable[..., Any], always_zero_infinity: bool) -> Calla
         integers = (labels, input_lengths, label_lengths)
         if not (_patches and paddle.in_dynamic_mode() and log_probs.place.is_cpu_place()):
             if _patches:
-                warn_once("paddle", "Paddle's own CTC loss runs on a GPU and in static graphs.")
+                message = "Paddle's own CTC loss runs on a GPU and in static graphs."
+                warn_once("paddle", message, is_lost_gain=True)
             newer = {"zero_infinity": True} if zero_infinity else {}  # Since Paddle 3.3.
             return stock(log_probs, *integers, blank, reduction, norm_by_times, **newer)
         if reduction not in ("none", "mean", "sum"):
@@ -102,6 +103,7 @@ def _replacement(stock: Callable[..., Any], always_zero_infinity: bool) -> Calla
         is_trained = paddle.is_grad_enabled() and not log_probs.stop_gradient
         losses = call.forward(for_gradient=is_trained)
         losses = _in_graph(losses, log_probs, call) if is_trained else _as_tensor(losses)
+        _report.took_over("Paddle's CTC loss", "cpu", _report.NO_FUSING, is_training=is_trained)
         if reduction == "mean":  # An empty target counts as one label, where stock divides by 0.
             if label_lengths.ndim == 2:
                 warn_once("column of lengths", _COLUMN_IN_MEAN)
