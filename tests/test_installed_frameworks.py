@@ -1,14 +1,12 @@
 """Runs in every framework's environment."""
 
-import importlib.util
-
 import pytest
 
 from alignloss import _check
 from alignloss._check import judge
 
 
-@pytest.mark.parametrize("name", ["numpy", *filter(importlib.util.find_spec, _check.FRAMEWORKS)])
+@pytest.mark.parametrize("name", ["numpy", *_check.installed_frameworks()])
 def test_the_check_passes_and_times_both_sides(name):
     first, *others = judge.judge_module(name, [])
     assert [row.device for row in others] == ["cpu linear_"] * (name == "torch")

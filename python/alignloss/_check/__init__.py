@@ -9,6 +9,7 @@ import platform
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from .. import __version__, _binding, _libraries, get_num_threads
 from . import driver
@@ -16,10 +17,16 @@ from .cases import TIMED
 from .rows import HEADER, MARK, Row
 
 FRAMEWORKS = ("torch", "jax", "tensorflow", "mindspore", "mxnet")
+# With `-m`, Python would search the current folder first. The first argument is the path instead.
+_START_JUDGE = (
+    "import sys; sys.path[:] = sys.argv.pop(1).splitlines(); import runpy; "
+    f"runpy.run_module('{__name__}.judge', run_name='__main__')"
+)
 
 
 def run() -> bool:
     """Prints the report, and returns whether every answer was right."""
+    _leave_out_the_current_folder()
     gpus, about_gpus = _find_gpus()
     print(
         f"alignloss {__version__}, Python {platform.python_version()}, "
@@ -29,7 +36,7 @@ def run() -> bool:
         flush=True,
     )
     is_right = True
-    for name in ("numpy", "cuda", "warpctc", *filter(importlib.util.find_spec, FRAMEWORKS)):
+    for name in ("numpy", "cuda", "warpctc", *installed_frameworks()):
         if name == "cuda" and not gpus:
             continue
         rows = list(_run_apart(name, gpus))
@@ -43,6 +50,18 @@ def run() -> bool:
         + ("Every answer is right." if is_right else "FAILED. Please report it, with this table.")
     )
     return is_right
+
+
+def installed_frameworks() -> list[str]:
+    """A mere folder of a framework's name can be imported too, but has no origin."""
+    specs = map(importlib.util.find_spec, FRAMEWORKS)
+    return [spec.name for spec in specs if spec and spec.origin]
+
+
+def _leave_out_the_current_folder() -> None:
+    """`python -m` puts it first, where a project's own torch/ or jax.py would hide a framework."""
+    if Path(sys.path[0]).resolve() == Path.cwd() != Path(__file__).resolve().parents[2]:
+        del sys.path[0]
 
 
 def _find_gpus() -> tuple[list[int], str]:
@@ -64,7 +83,7 @@ def _find_gpus() -> tuple[list[int], str]:
 def _run_apart(name: str, gpus: list[int]) -> Iterator[Row]:
     """In a process of its own, as frameworks clash with each other, and a crash is a finding."""
     result = subprocess.run(
-        [sys.executable, "-m", f"{__name__}.judge", name, *map(str, gpus)],
+        [sys.executable, "-c", _START_JUDGE, "\n".join(sys.path), name, *map(str, gpus)],
         env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
         capture_output=True,
         text=True,

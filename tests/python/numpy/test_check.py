@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import devices
-from alignloss import _libraries
+from alignloss import _check, _libraries
 from alignloss._check import judge
 from alignloss._check.routes import numpy as through_numpy
 
@@ -84,6 +84,26 @@ def test_a_crash_fails_and_a_framework_that_does_not_load_is_passed_over(tmp_pat
     report = check(status=1, **first_on_the_path(tmp_path))
     assert has_row(report, "jax FAILED with status 7: last words")
     assert has_row(report, "mxnet not run.*")
+
+
+@pytest.mark.parametrize("is_on_the_path", [False, True])
+def test_a_folder_of_a_framework_s_name_is_no_framework(tmp_path, monkeypatch, is_on_the_path):
+    for name in _check.FRAMEWORKS:
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path)
+    report = check(**first_on_the_path(tmp_path) if is_on_the_path else {})
+    assert not has_row(report, "(torch|jax|tensorflow|mindspore|mxnet) .*")
+
+
+@pytest.mark.parametrize("start", [["-m", "alignloss"], ["../command.py"]], ids=["-m", "command"])
+def test_a_project_s_own_modules_are_not_run(tmp_path, start):
+    (tmp_path / "command.py").write_text("from alignloss.__main__ import main; main()")
+    (tmp_path / "project/torch").mkdir(parents=True)
+    # The command itself has no current folder on its path, so there even NumPy's name is free.
+    for file in ("torch/__init__.py", "jax.py", *["numpy.py"] * (start[0] != "-m")):
+        (tmp_path / "project" / file).write_text("open('ran', 'w')")
+    subprocess.run([sys.executable, *start, "check"], cwd=tmp_path / "project", check=True)
+    assert not (tmp_path / "project/ran").exists()
 
 
 def test_a_front_end_of_ours_that_does_not_load_fails(tmp_path):
