@@ -22,6 +22,7 @@ with _frameworks.required("espnet2", "espnet"), _frameworks.required("torch", "e
     from .torch._core.devices import is_served
     from .torch._fused.deferred import fused_head, fused_method
     from .torch._patch import toolkits
+    from .torch._patch.announce import announce_transducer
 
 __all__ = ["install", "uninstall"]
 
@@ -93,6 +94,7 @@ class RNNTLoss(torch.nn.Module):
         losses = toolkits.transducer_losses(
             acts, (labels, act_lens, label_lens), self.blank, fastemit
         )
+        announce_transducer("warp-transducer's RNN-T loss", acts)
         return toolkits.reduce_like_warp_transducer(losses, self.reduction)
 
 

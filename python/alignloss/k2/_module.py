@@ -30,7 +30,7 @@ def new_k2() -> types.ModuleType:
     }
     return _new_module(
         "k2",
-        dict.fromkeys(_LOSSES, "..torch.k2") | dict.fromkeys(_SWOOSHES, "._swoosh") | _RAGGED,
+        dict.fromkeys(_LOSSES, "._losses") | dict.fromkeys(_SWOOSHES, "._swoosh") | _RAGGED,
         ragged=_new_module("k2.ragged", _RAGGED | {"cat": "._ragged"}),
         version=_new_module("k2.version", {}, **about),
         with_cuda="cuda" in _libraries.built(),

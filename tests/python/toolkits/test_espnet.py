@@ -3,7 +3,6 @@
 import functools
 import inspect
 import re
-import subprocess
 import sys
 import threading
 import types
@@ -20,6 +19,7 @@ from espnet2.tasks.asr_transducer import ASRTransducerTask
 
 import alignloss.espnet
 import alignloss.torch
+import running
 from alignloss._patches import Patches
 from alignloss.torch import fuse_status
 from output_layers import assert_near
@@ -226,15 +226,10 @@ def test_the_command_trains_unmodified_under_run(tmp_path):
             for x in ("speech,speech,npy", "text,text,text")
         ]
         command += [f"--{part}_shape_file=shape"]
-    result = subprocess.run(
-        [sys.executable, "-m", "alignloss", "run", *command],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
+    result = running.run(tmp_path, "--strict", *command)
     assert result.returncode == 0, result.stderr
-    assert "alignloss" not in "".join(re.findall(r".*Warning.*", result.stderr)).replace(
-        sys.prefix, ""
-    )
+    assert running.lines_of(result) == [
+        "took over warp-transducer's RNN-T loss on cpu. Its layer, in JointNetwork, is fused."
+    ]
     losses = [float(x) for x in re.findall(r"\[valid\] .*?loss=([\d.]+)", result.stderr)]
     assert len(losses) == 3 and losses[2] < losses[1] < losses[0]

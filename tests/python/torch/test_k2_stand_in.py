@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import inspect
 import pickle
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import torch
 import alignloss.k2
 import alignloss.torch.k2
 import documents
+import running
 
 ROWS = [[4, 7, 7], [], [5]]
 CONSTANTS = {"l": (4, 0.035), "r": (1, 0.313261687)}
@@ -59,7 +61,24 @@ def test_a_second_install_keeps_the_module_and_a_real_k2_is_not_displaced(k2, mo
 
 def test_the_losses_are_ours(k2):
     for name in alignloss.torch.k2.__all__:
-        assert getattr(k2, name) is getattr(alignloss.torch.k2, name)
+        assert inspect.unwrap(getattr(k2, name)) is inspect.unwrap(
+            getattr(alignloss.torch.k2, name)
+        )
+
+
+def test_run_supplies_it_and_says_so(tmp_path):
+    program = """
+import k2.version, torch
+y = k2.RaggedTensor([[1]]).pad("constant", 0)
+lm, am = torch.zeros(2, 1, 2, 2, requires_grad=True)
+for _ in range(2):
+    loss, _ = k2.rnnt_loss_simple(lm=lm, am=am, symbols=y, termination_symbol=0, return_grad=True)
+print(round(loss.item(), 4))
+"""
+    result = running.run(tmp_path, "--k2", "--strict", "-c", program)
+    assert (result.returncode, result.stdout) == (0, "1.3863\n"), result.stderr
+    (line,) = running.lines_of(result)
+    assert line.startswith("took over k2's rnnt_loss_simple on cpu.")
 
 
 @pytest.mark.parametrize(
