@@ -30,6 +30,16 @@ constexpr Real kNegligible = kIsFloat<Real> ? 0x1p-54 : 0x1p-80;
 __device__ inline float exp_nonpositive(float x) { return __expf(x); }
 __device__ inline double exp_nonpositive(double x) { return exp(x); }
 
+// One instruction, with a relative error under 2^-11.
+__device__ inline float approximate_tanh(float x) {
+#if __CUDA_ARCH__ >= 750
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return tanhf(x);
+#endif
+}
+
 // The compiler may not fuse these with an addition that follows.
 __device__ inline float unfused_product(float a, float b) { return __fmul_rn(a, b); }
 __device__ inline double unfused_product(double a, double b) { return __dmul_rn(a, b); }

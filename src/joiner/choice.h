@@ -15,6 +15,13 @@
 
 namespace alignloss::joiner {
 
+// The total occupancy that may be skipped. In float32 and float64 it is their own rounding. The
+// half types round to 2^-11 and 2^-8, and there it is under a hundredth of that.
+inline double skipping_limit(int32_t dtype) {
+  if (dtype == ALIGNLOSS_FLOAT64) return 0x1p-53;
+  return dtype == ALIGNLOSS_FLOAT16 ? 0x1p-18 : dtype == ALIGNLOSS_BFLOAT16 ? 0x1p-15 : 0x1p-24;
+}
+
 // A histogram by powers of two is cheaper than a sort, and integers add up the same in any order.
 template <typename Real>
 class Histogram {
@@ -25,11 +32,10 @@ class Histogram {
   // A node's gradient is at most twice its occupancy. The whole gradient shrinks with the loss, as
   // the loss is the nodes' divergence from their posteriors, weighted by occupancy. So a converged
   // model is allowed less.
-  ALIGNLOSS_EVERYWHERE Histogram(const alignloss_choice& choice, int64_t sample) {
-    constexpr Real kRounding = sizeof(Real) == 4 ? 0x1p-24 : 0x1p-53;
+  ALIGNLOSS_EVERYWHERE Histogram(const alignloss_choice& choice, int64_t sample, Real limit) {
     constexpr Real kSmallest = 0x1p-16;  // Its rounding is below any occupancy that counts.
     const Real loss = choice.loss ? static_cast<const Real*>(choice.loss)[sample] : 0;
-    to_units_ = kAllowance / (kRounding * (loss > 1 ? 1 : loss > kSmallest ? loss : kSmallest));
+    to_units_ = kAllowance / (limit * (loss > 1 ? 1 : loss > kSmallest ? loss : kSmallest));
   }
 
   // A node past the allowance, or with NaN, gets twice the allowance, and so the bin kBins.

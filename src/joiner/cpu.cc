@@ -183,9 +183,9 @@ void bound_nodes(Row*, const Layer& layer, const alignloss_bounds& bounds) {
 }
 
 template <typename Real>
-void choose_in_sample(const alignloss_choice& choice, int64_t sample, int64_t nodes) {
+void choose_in_sample(const alignloss_choice& choice, int64_t sample, int64_t nodes, double limit) {
   using Bins = Histogram<Real>;
-  const Bins histogram(choice, sample);
+  const Bins histogram(choice, sample, limit);
   const auto units_of = [&](int64_t i) {
     return histogram.units(static_cast<const Real*>(choice.occupancy)[i]);
   };
@@ -213,8 +213,9 @@ void choose(const Layer& layer, const alignloss_choice& choice) {
   const int64_t nodes = layer.frames * layer.positions;
   const auto in_sample =
       layer.dtype == ALIGNLOSS_FLOAT64 ? choose_in_sample<double> : choose_in_sample<float>;
-  parallel_for(worthwhile_threads(layer.threads, 16.0 * layer.samples * nodes), layer.samples,
-               [&](int64_t sample, int) { in_sample(choice, sample, nodes); });
+  parallel_for(
+      worthwhile_threads(layer.threads, 16.0 * layer.samples * nodes), layer.samples,
+      [&](int64_t sample, int) { in_sample(choice, sample, nodes, skipping_limit(layer.dtype)); });
 }
 
 }  // namespace

@@ -3,95 +3,41 @@
 
 #include "cuda/backend.h"
 #include "cuda/launch.cuh"
-#include "cuda/numbers.cuh"
 #include "cuda/warp.cuh"
-#include "joiner/activation.h"
 #include "joiner/bounds.h"
 #include "joiner/choice.h"
+#include "joiner/cuda_units.cuh"
 
 namespace alignloss::cuda {
 namespace {
 
-using namespace joiner;
-
-constexpr int kThreads = 256, kQuad = 4;
+constexpr int kThreads = 256;
 // Blocks per multiprocessor, which leave a thread enough registers not to spill.
 template <typename Number>
 constexpr int kBlocks = sizeof(Number) == 8 ? 1 : 4;
 
-template <typename T>
-struct alignas(sizeof(T) == 2 ? 8 : 16) Quad {
-  __device__ static Quad at(const void* array, int64_t index) {
-    return *reinterpret_cast<const Quad*>(static_cast<const T*>(array) + index);
-  }
-  __device__ void put(void* array, int64_t index) const {
-    *reinterpret_cast<Quad*>(static_cast<T*>(array) + index) = *this;
-  }
-
-  T of[kQuad];
-};
-
-template <typename RealType>
-struct DeviceMath {
-  using Real = RealType;
-  __device__ static Real exp_nonpositive(Real x) { return cuda::exp_nonpositive(x); }
-  __device__ static float reciprocal(float x) { return __fdividef(1, x); }
-  __device__ static double reciprocal(double x) { return 1 / x; }
-  __device__ static Real erfc(Real x) { return std::erfc(x); }
-};
-
-template <typename Score, typename Real = RealOf<Score>>
-struct HiddenRow {
-  __device__ HiddenRow(const Layer& layer, int node, int encoder_row, int predictor_row)
-      : layer(layer),
-        encoder_row(encoder_row),
-        predictor_row(predictor_row),
-        key(layer.unit_keys ? layer.node_keys[node] : 0) {}
-
-  // Calls body(i, activated, mask) for four units. The switch is outside the loop, as it is no
-  // cheaper than a ReLU.
-  template <int kActivation = 0, typename Body>
-  __device__ __forceinline__ void at(int unit, Body body) const {
-    if constexpr (kActivation < ALIGNLOSS_LEAKY_RELU) {
-      if (layer.activation != kActivation) return at<kActivation + 1>(unit, body);
-    }
-    const auto encoded = Quad<Real>::at(layer.encoded, encoder_row * layer.width + unit);
-    const auto predicted = Quad<Real>::at(layer.predicted, predictor_row * layer.width + unit);
-    const auto keys =
-        layer.unit_keys ? Quad<uint32_t>::at(layer.unit_keys, unit) : Quad<uint32_t>{};
-#pragma unroll
-    for (int i = 0; i < kQuad; ++i) {
-      const Real sum = encoded.of[i] + predicted.of[i];
-      const Activated<Real> result = activate<DeviceMath<Real>>(
-          kActivation, Real(layer.negative_slope), layer.rounds_sums ? Real(Score(sum)) : sum);
-      // A product, so that NaN is not lost.
-      const Real mask = !layer.unit_keys || int32_t(keys.of[i] * key) >= layer.least_kept;
-      body(i, result, mask);
-    }
-  }
-
-  const Layer& layer;
-  int encoder_row, predictor_row;
-  uint32_t key;
-};
-
 // One warp a row.
-template <typename Score>
+template <typename Score, typename Real = RealOf<Score>>
 __global__ void __launch_bounds__(kThreads, kBlocks<Score>) write_rows(Layer layer, Rows rows) {
   const int index = blockIdx.x * (kThreads / kWarp) + threadIdx.x / kWarp;
   if (index >= rows.count) return;
   const int node = rows.nodes[index], positions = layer.positions, units = layer.units;
   const int frame = node / positions;
-  const HiddenRow<Score> row(layer, node, frame,
-                             frame / int(layer.frames) * positions + node % positions);
-  for (int unit = lane_index() * kQuad; unit < int(layer.width); unit += kWarp * kQuad) {
-    Quad<Score> out;
-    row.at(unit, [&](int i, auto activated, auto mask) {
-      out.of[i] =
-          Score(unit + i < units ? activated.value * mask : RealOf<Score>(unit + i == units));
-    });
-    out.put(rows.values, index * layer.width + unit);
-  }
+  const NodeInputs<Real> inputs(layer, node, frame,
+                                frame / int(layer.frames) * positions + node % positions);
+  Score* out = static_cast<Score*>(rows.values) + index * layer.width;
+  with_units_type<Score>(layer, [&](auto* type) {
+#pragma unroll 1
+    for (int unit = lane_index() * kQuad; unit < units; unit += kWarp * kQuad) {
+      inputs.template values<Pointee<decltype(type)>>(layer, unit)
+          .template as<Score>()
+          .put(out, unit);
+    }
+  });
+  __syncwarp();  // The last quad may have reached past the units.
+  static_assert(ALIGNLOSS_WIDTH_STEP <= kWarp);
+  const int past = units + lane_index();
+  if (past < layer.width) out[past] = Score(Real(past == units));
 }
 
 // The node's place among the rows, or -1.
@@ -121,27 +67,43 @@ __global__ void __launch_bounds__(kThreads, kBlocks<Real>)
     return;
   }
 
-  __shared__ int found[kThreads];
-  const int step = blockDim.x;
+  const int width = layer.width;
+  const auto side_row = [=](bool of_predictor, int row) {
+    return static_cast<const Real*>(of_predictor ? layer.predicted : layer.encoded) +
+           row * layer.width;
+  };
+  // A node's row of the gradient, or null; its row of the other side; and its key.
+  __shared__ struct alignas(16) {
+    const Score* gradient;
+    int other_row;
+    uint32_t key;
+  } found[kThreads];
+  const int step = blockDim.x, own = threadIdx.x;
   for (int start = 0; start < length; start += step) {
-    const int count = min(step, length - start), own = threadIdx.x;
-    found[own] = own < count ? find_row(gradient, first + (start + own) * stride) : -1;
-    if (!__syncthreads_or(found[own] >= 0)) continue;
-    for (int unit = own * kQuad; unit < int(layer.units); unit += step * kQuad) {
-      auto sum = Quad<Real>::at(total, line * layer.width + unit);
-      for (int j = start; j < start + count; ++j) {
-        const int index = found[j - start];
-        if (index < 0) continue;
-        const auto terms = Quad<Score>::at(gradient.values, index * layer.width + unit);
-        const HiddenRow<Score> row(layer, first + j * stride,
-                                   is_predictor ? sample * frames + j : line,
-                                   is_predictor ? line : sample * positions + j);
-        row.at(unit, [&](int i, auto unit, Real mask) {
-          sum.of[i] += times_slope(layer.activation, Real(terms.of[i]) * mask, unit.slope);
-        });
-      }
-      sum.put(total, line * layer.width + unit);
+    const int count = min(step, length - start), node = first + (start + own) * stride;
+    const int index = own < count ? find_row(gradient, node) : -1;
+    found[own].gradient = nullptr;
+    if (index >= 0) {
+      found[own] = {static_cast<const Score*>(gradient.values) + index * layer.width,
+                    sample * length + start + own, layer.unit_keys ? layer.node_keys[node] : 0};
     }
+    if (!__syncthreads_or(index >= 0)) continue;
+    with_units_type<Score>(layer, [&](auto* type) {
+      for (int unit = own * kQuad; unit < int(layer.units); unit += step * kQuad) {
+        const Pointee<decltype(type)> units(layer, unit);
+        const auto side = Quad<Real>::at(side_row(is_predictor, line), unit);
+        const Real* others = side_row(!is_predictor, 0) + unit;
+        auto sum = Quad<Real>::at(total, line * layer.width + unit);
+#pragma unroll 1
+        for (int j = 0; j < count; ++j) {
+          const auto [incoming, other_row, key] = found[j];
+          if (!incoming) continue;
+          units.add_gradient(side, Quad<Real>::at(others, other_row * int64_t{width}), key,
+                             Quad<Score>::at(incoming, unit), sum);
+        }
+        sum.put(total, line * layer.width + unit);
+      }
+    });
     __syncthreads();
   }
 }
@@ -167,23 +129,26 @@ __global__ void __launch_bounds__(kThreads, kBlocks<Real> / 2 + 1)
   const int rank = threadIdx.x % kNodeLanes;
   Real sums[kMostProbes] = {}, square = 0;
   if (is_wanted) {
-    const HiddenRow<Score> row(layer, node, sample * frames + t, side_row);
-    for (int unit = rank * kQuad; unit < int(layer.units); unit += kNodeLanes * kQuad) {
-      Real values[kQuad];
-      row.at(unit, [&](int i, auto activated, Real mask) {
-        values[i] = Real(Score(activated.value * mask));
-      });
+    const NodeInputs<Real> inputs(layer, node, sample * frames + t, side_row);
+    const int width = layer.width;
+    const Real* own = of_probe<Real>(0, bounds.own.rows, nullptr, side_row, width);
+    with_units_type<Score>(layer, [&](auto* type) {
+#pragma unroll 1
+      for (int unit = rank * kQuad; unit < int(layer.units); unit += kNodeLanes * kQuad) {
+        const auto exact = inputs.template values<Pointee<decltype(type)>>(layer, unit);
+        const auto values = exact.template as<Score>().template as<Real>();
 #pragma unroll
-      for (const Real value : values) square += value * value;
+        for (const Real value : values.of) square += value * value;
 #pragma unroll
-      for (int k = 0; k < kMostProbes; ++k) {
-        if (k >= kTokenProbes && k >= count) break;
-        const auto probe = Quad<Real>::at(
-            of_probe<Real>(k, bounds.own.rows, bounds.shared.rows, side_row, layer.width), unit);
+        for (int k = 0; k < kMostProbes; ++k) {
+          if (k >= kTokenProbes && k >= count) break;
+          const auto probe =
+              Quad<Real>::at(of_probe<Real>(k, own, bounds.shared.rows, 0, width), unit);
 #pragma unroll
-        for (int i = 0; i < kQuad; ++i) sums[k] += values[i] * probe.of[i];
+          for (int i = 0; i < kQuad; ++i) sums[k] += values.of[i] * probe.of[i];
+        }
       }
-    }
+    });
   }
   square = reduce_lanes(square, kNodeLanes, Plus{});
 #pragma unroll
@@ -197,23 +162,43 @@ __global__ void __launch_bounds__(kThreads, kBlocks<Real> / 2 + 1)
 
 constexpr int kChoiceThreads = 512;
 
+// A 64-bit atomic in shared memory is a loop of retries, but one of 32 bits is an instruction.
+__device__ void add_by_halves(unsigned (&halves)[2], unsigned long long value) {
+  const unsigned low = unsigned(value), before = atomicAdd(&halves[0], low);
+  const unsigned high = unsigned(value >> 32) + (before + low < before);
+  if (high) atomicAdd(&halves[1], high);
+}
+
 // One block a sample.
 template <typename Real>
-__global__ void __launch_bounds__(kChoiceThreads) choose_nodes(alignloss_choice choice, int nodes) {
+__global__ void __launch_bounds__(kChoiceThreads)
+    choose_nodes(alignloss_choice choice, int nodes, double limit) {
   using Bins = Histogram<Real>;
   using Count = typename Bins::Count;
   __shared__ Count totals[Bins::kBins];
-  if (threadIdx.x < Bins::kBins) totals[threadIdx.x] = 0;
+  __shared__ unsigned halves[Bins::kBins][2];
+  if (threadIdx.x < Bins::kBins) halves[threadIdx.x][0] = halves[threadIdx.x][1] = 0;
   __syncthreads();
 
-  const Bins histogram(choice, blockIdx.x);
+  const Bins histogram(choice, blockIdx.x, limit);
   const auto units_of = [&](int i) {
     return histogram.units(static_cast<const Real*>(choice.occupancy)[i]);
   };
   const int first = blockIdx.x * nodes + threadIdx.x, end = (blockIdx.x + 1) * nodes;
+  unsigned ones = 0;  // Most nodes have just one unit, and would all meet in its bin.
   for (int i = first; i < end; i += kChoiceThreads) {
     const Real units = units_of(i);
-    if (Bins::is_counted(units)) atomicAdd(&totals[Bins::bin(units)], Count(units));
+    if (units == 1) {
+      ++ones;
+    } else if (Bins::is_counted(units)) {
+      add_by_halves(halves[Bins::bin(units)], Count(units));
+    }
+  }
+  ones = sum_of_lanes(ones);
+  if (lane_index() == 0) add_by_halves(halves[0], ones);
+  __syncthreads();
+  if (const int bin = threadIdx.x; bin < Bins::kBins) {
+    totals[bin] = Count{halves[bin][1]} << 32 | halves[bin][0];
   }
   __syncthreads();
 
@@ -261,7 +246,8 @@ void bound(const Layer& layer, const alignloss_bounds& bounds) {
 
 void choose_next(const Layer& layer, const alignloss_choice& choice) {
   launch(layer.dtype == ALIGNLOSS_FLOAT64 ? choose_nodes<double> : choose_nodes<float>,
-         layer.samples, kChoiceThreads, layer.stream, choice, layer.frames * layer.positions);
+         layer.samples, kChoiceThreads, layer.stream, choice, layer.frames * layer.positions,
+         skipping_limit(layer.dtype));
 }
 
 }  // namespace

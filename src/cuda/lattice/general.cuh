@@ -174,11 +174,12 @@ struct GeneralSample : Diagonals<Table> {
   int arc_count, rank;
 };
 
-// One block a sample.
+// One block a sample. It leaves those that `is_solved` marks, if that is given.
 template <typename Table, typename Real = typename Table::Real>
 __global__ void __launch_bounds__(kMostLatticeThreads, 1)
     general_lattice(Problem problem, Table table, Arcs given, int lanes, Visit* visits,
-                    bool for_gradient, Real* losses) {
+                    const bool* is_solved, bool for_gradient, Real* losses) {
+  if (is_solved && is_solved[blockIdx.x]) return;
   __shared__ Arc arcs[kMostArcs];
   for (int i = threadIdx.x; i < given.count; i += blockDim.x) arcs[i] = given.list[i];
   const int n = blockIdx.x;
@@ -209,12 +210,13 @@ class GeneralLattice {
 
   void follow_gather(const Table&) const {}
 
-  void enqueue(const Table& table, bool for_gradient, typename Table::Real* losses) const {
+  void enqueue(const Table& table, bool for_gradient, typename Table::Real* losses,
+               const bool* is_solved = nullptr) const {
     const Arcs arcs = Table::arcs(problem_);
     int lanes = 1;  // Each takes up to two arcs.
     while (2 * lanes < arcs.count) lanes *= 2;
     launch(general_lattice<Table>, problem_.samples, diagonal_threads(problem_, lanes),
-           problem_.stream, problem_, table, arcs, lanes, visits_, for_gradient, losses);
+           problem_.stream, problem_, table, arcs, lanes, visits_, is_solved, for_gradient, losses);
   }
 
  private:

@@ -20,22 +20,13 @@ struct ByArc {
 // The nodes of one target position of this block's sample.
 template <typename Real>
 struct RnntColumn {
-  static constexpr int kOutside = -1;
   struct alignas(16) Cells : ByArc<Cell<Real>> {};
 
   __device__ Cells& cells(int node) const { return reinterpret_cast<Cells*>(table.cells)[node]; }
 
-  // The node on each of `kTile` diagonals from `first` on, or kOutside.
   template <int kTile>
   __device__ __forceinline__ void find_nodes(int first, int (&nodes)[kTile]) const {
-    const int top = table.index(blockIdx.x, 0, position), end = top + table.frames * table.width;
-    int node = table.index(blockIdx.x, max(first, 0), position);
-    const unsigned frames = position <= sample.labels ? sample.frames : 0;
-#pragma unroll
-    for (int d = 0; d < kTile; ++d) {
-      nodes[d] = unsigned(first + d - position) < frames ? node : kOutside;
-      node = node == end - table.width ? top : node + table.width;
-    }
+    table.find_nodes(blockIdx.x, sample, position, first, nodes);
   }
 
   // Eight lanes' cells share a line, so each lane asks for just one of a tile's diagonals.
@@ -92,7 +83,7 @@ class RnntForward {
       const WideSum<Number> alpha = add(shift_up(below, leaving_.label), leaving_.blank);
       leaving_ = {alpha.total * arcs[d].blank, alpha.total * arcs[d].label};
       const Share<Real> share = alpha.template share<Real>();
-      if (nodes[d] != column_.kOutside) column_.cells(nodes[d]).blank.share = share;
+      if (nodes[d] != kOutside) column_.cells(nodes[d]).blank.share = share;
     }
     // Once a tile is enough: a step multiplies a mantissa by 0.7 to 2.9.
     leaving_ = {leaving_.blank.normalised(), leaving_.label.normalised()};
@@ -110,7 +101,7 @@ class RnntForward {
 #pragma unroll
       for (int d = 0; d < kTile; ++d) {
         ahead_[d] = {F::zero(), F::zero()};
-        if (nodes[d] == column_.kOutside) continue;
+        if (nodes[d] == kOutside) continue;
         const auto cells = column_.cells(nodes[d]);
         ahead_[d] = {cells.blank.factor, cells.label.factor};
       }
@@ -119,7 +110,7 @@ class RnntForward {
   }
 
   __device__ ByArc<F> compute_arcs(int index, int diagonal) const {
-    if (index == column_.kOutside) return {F::zero(), F::zero()};
+    if (index == kOutside) return {F::zero(), F::zero()};
     const RnntTable<Real>& table = column_.table;
     const Place place{int(blockIdx.x), diagonal - column_.position, column_.position};
     const auto factor = [&](int slot) {
@@ -173,7 +164,7 @@ class RnntBackward {
       const Edge by_label = shift_down(came_by_.label, above[d]);
       typename RnntColumn<Real>::Cells cells{};
       cells.blank.occupancy = came_by_.blank.value(), cells.label.occupancy = by_label.value();
-      if (nodes[d] != column_.kOutside) column_.cells(nodes[d]) = cells;
+      if (nodes[d] != kOutside) column_.cells(nodes[d]) = cells;
       const auto [label, blank] = shares[d].split(came_by_.blank + by_label);
       came_by_ = {blank, label};
     }
@@ -188,8 +179,7 @@ class RnntBackward {
     column_.find_nodes(first, nodes);
 #pragma unroll
     for (int d = 0; d < kTile; ++d) {
-      ahead_[d] =
-          nodes[d] != column_.kOutside ? column_.cells(nodes[d]).blank.share : Share<Real>{};
+      ahead_[d] = nodes[d] != kOutside ? column_.cells(nodes[d]).blank.share : Share<Real>{};
     }
     column_.template prefetch_tile<kTile>(first - kPrefetchedTiles * kTile);
   }

@@ -6,6 +6,7 @@
 namespace alignloss::cuda {
 
 constexpr int kBlankSlot = 0, kLabelSlot = 1, kTokenSlots = 2;
+constexpr int kOutside = -1;
 
 template <typename Real>
 struct RnntTable : Table<Real> {
@@ -14,6 +15,21 @@ struct RnntTable : Table<Real> {
 
   static Arcs arcs(const Problem&) {
     return {2, {{1, 0, kBlankSlot, kVacant, true}, {0, 1, kLabelSlot, kVacant, true}}};
+  }
+
+  // A position's node on each of `kTile` diagonals from `first` on, or kOutside.
+  template <int kTile>
+  __device__ __forceinline__ void find_nodes(int n, const Sample& sample, int position, int first,
+                                             int (&nodes)[kTile]) const {
+    const int width = this->width, top = this->index(n, 0, position),
+              end = top + this->frames * width;
+    int node = this->index(n, max(first, 0), position);
+    const unsigned frames = position <= sample.labels ? sample.frames : 0;
+#pragma unroll
+    for (int d = 0; d < kTile; ++d) {
+      nodes[d] = unsigned(first + d - position) < frames ? node : kOutside;
+      node = node == end - width ? top : node + width;
+    }
   }
 
   __device__ int class_of(const Problem& problem, const Node& node, int slot) const {

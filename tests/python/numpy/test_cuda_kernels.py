@@ -66,3 +66,21 @@ def test_flat_lengths_on_the_device_that_do_not_add_up_give_nan(device, kind, co
 def test_too_many_rows_are_refused(device):
     with pytest.raises(ValueError, match=r"1073741824 rows .* limit on CUDA is 2\^29"):
         devices.empty_problem(shape=(2**15, 2**15, 2)).workspace_size()
+
+
+@pytest.mark.parametrize("durations", [(0, 1, 2, 3, 4), (1,), (0, 4), (2, 3), (0, 1, 5)], ids=str)
+@pytest.mark.parametrize(("frames", "labels"), [(1, 0), (13, 5), (37, 33), (9, 300)])
+def test_tdt_on_its_wavefront_and_past_its_reach(device, frames, labels, durations):
+    case = random_case("tdt", 3, frames, 6, labels, deviation=3, ragged=True, durations=durations)
+    case.check(*run(device, case))
+
+
+def test_tdt_leaves_only_the_samples_with_huge_masks_to_the_general_lattice(device):
+    case = random_case("tdt", 3, 20, 9, 6, durations=(0, 1, 2, 3, 4))
+    plain = run(device, case)
+    case = case.replace(scores=case.scores.copy())
+    case.scores[1, ..., case.targets[1, 2]] = -1e9
+    masked = run(device, case)
+    case.check(*masked)
+    for before, after in zip(plain, masked):
+        np.testing.assert_array_equal(before[::2], after[::2])

@@ -118,8 +118,10 @@ inline int __any_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
 }
 
 template <typename Integer, typename = std::enable_if_t<std::is_integral_v<Integer>>>
-void atomicAdd(Integer* address, Integer value) {
+Integer atomicAdd(Integer* address, Integer value) {
+  const Integer before = *address;
   *address += value;
+  return before;
 }
 inline void atomicExch(int* address, int value) { *address = value; }
 
@@ -139,6 +141,7 @@ To shim_cast(From from) {
   return to;
 }
 inline float __int_as_float(int bits) { return shim_cast<float>(bits); }
+inline int __double2hiint(double x) { return shim_cast<int64_t>(x) >> 32; }
 inline double __hiloint2double(int high, int low) {
   return shim_cast<double>(uint64_t(high) << 32 | uint32_t(low));
 }
@@ -154,4 +157,5 @@ inline float shim_expm1(float x) { return shim_blur(expm1f(x), 1); }
 inline double shim_expm1(double x) { return expm1(x); }
 #define expm1 shim_expm1
 #define __expf(x) shim_blur(exp2f((x) * 1.44269504f), 2)  // glibc has the name too.
+#define tanhf(x) shim_blur(tanhf(x), 1 << 12)             // It stands for tanh.approx.
 inline float __fdividef(float a, float b) { return shim_blur(a / b, 2); }
