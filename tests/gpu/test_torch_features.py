@@ -108,16 +108,23 @@ class TestWholeProgram:
         with torch.cuda.stream(stream := torch.cuda.Stream()):
             floats, labels = arguments(shapes, 0, places)
             step(loss_of, floats, labels)
+        if "H" in places:
+            with (
+                pytest.raises(RuntimeError, match="tensors on the host"),
+                torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream),
+            ):
+                step(loss_of, floats, labels)
+            labels = [labels[0].cuda(), *(x.tolist() for x in labels[1:])]
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=stream):
             results = step(loss_of, floats, labels)
         new_floats, new_labels = arguments(shapes, 1)
         for old, new in zip(floats + labels, new_floats + new_labels):
-            if old.is_cuda:  # What is on the host stays as it was captured.
+            if not isinstance(old, list):  # A list stays as it was captured.
                 old.detach().copy_(new.detach())
         graph.replay()
         on_cpu = [x.detach().cpu().double().requires_grad_() for x in floats]
-        assert_close(results, step(loss_of, on_cpu, [x.cpu() for x in labels]))
+        assert_close(results, step(loss_of, on_cpu, [torch.as_tensor(x).cpu() for x in labels]))
 
     def test_a_step_never_synchronises(self, loss_of, shapes, places):
         inputs = arguments(shapes, 0, places)

@@ -187,20 +187,17 @@ class TestWholeProgram:
 
     @only_on_hardware
     @pytest.mark.parametrize(
-        ("kind", "labels_on", "options"),
-        [("ctc", "cuda", {}), ("rnnt", "cuda", {}), ("ctc", "cpu", {"backend": "cudnn"})],
+        ("kind", "options"), [("ctc", {}), ("rnnt", {}), ("ctc", {"backend": "cudnn"})]
     )
-    def test_a_captured_graph_replays_on_new_inputs(self, kind, labels_on, options):
+    def test_a_captured_graph_replays_on_new_inputs(self, kind, options):
         first, second = (random_case(kind, 3, 21, 7, 6, ragged=True, seed=seed) for seed in (1, 2))
-        if labels_on == "cpu":  # The graph keeps the labels that it was captured with.
-            second = first.replace(scores=second.scores)
         with torch.cuda.stream(stream := torch.cuda.Stream()):
-            arguments = tensors(first, labels_on)
+            arguments = tensors(first)
             step(first, *arguments)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=stream):
             results = step(first, *arguments, **options)
-        for argument, new in zip(arguments, tensors(second, labels_on)):
+        for argument, new in zip(arguments, tensors(second)):
             argument.detach().copy_(new.detach())
         graph.replay()
         second.check(*as_arrays(second, *results))

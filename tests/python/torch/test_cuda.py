@@ -15,7 +15,9 @@ import devices
 import stand_in_gpu
 from alignloss import _binding, _warnings
 from alignloss.torch._autograd import routes
+from alignloss.torch._autograd.upload import _move
 from alignloss.torch._core import devices as served
+from alignloss.torch._core import integers
 from conformance import KINDS, random_case
 from torch_cases import counted_calls, inputs, installed
 
@@ -140,3 +142,26 @@ def test_install_leaves_a_gpu_that_we_cannot_serve_to_the_original(to_device, mo
         losses = [torch.nn.functional.ctc_loss(to_device(scores), *labels) for _ in range(2)]
     assert all(torch.equal(loss, expected) for loss in losses) and not calls
     assert ["the original losses run on cuda" in str(x.message) for x in caught] == [True]
+
+
+@pytest.mark.parametrize("places", PLACES[1:])
+@pytest.mark.parametrize("route", ["compiled", "operator"])
+def test_a_capture_refuses_integers_that_could_be_refilled(to_device, monkeypatch, route, places):
+    monkeypatch.setattr(integers, "is_capturing", lambda: True)
+    if route == "operator":
+        monkeypatch.setattr(routes.host, "are_plain", lambda *_: False)
+    for kind in KINDS:
+        with pytest.raises(RuntimeError, match="tensors on the host"):
+            step(random_case(kind, 3, 12, 6, 4), to_device, places)
+
+
+def test_a_capture_takes_tensors_on_the_gpu_and_tuples(to_device, monkeypatch):
+    monkeypatch.setattr(integers, "is_capturing", lambda: True)
+    case = random_case("rnnt", 2, 12, 6, 4)
+    case.check(*step(case, to_device, "DDD"))
+    scores, targets = (to_device(torch.tensor(x)) for x in (case.scores, case.targets))
+    for given in (targets, to_device(targets.short())):  # The second is not the usual form.
+        loss = alignloss.torch.rnnt_loss(scores, given, (12, 12), [4, 4], 0, reduction="none")
+        np.testing.assert_allclose(loss.clone().numpy(), case.expected[0], 1e-6)
+    with pytest.raises(RuntimeError, match="tensors on the host"):
+        _move(torch.tensor([1]), torch.device("cpu"))

@@ -118,6 +118,7 @@ def describe(int32_t kind, scores, tuple labels, reduction, bint mean_per_label,
     if is_flat:
         c.flat_targets, c.flat_target_count = True, c.max_target_length
     if on_gpu:
+        gpus.refuse_capture_of(labels)
         c.device, c.stream = ALIGNLOSS_CUDA, <void*><uintptr_t>gpus.stream(scores)
     if targets.is_cpu:
         if not call.copy_labels(labels):

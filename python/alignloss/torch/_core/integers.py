@@ -26,8 +26,10 @@ def describe(
 ) -> Description:
     """For scores whose batch-major shape is `sizes`."""
     (targets, frames, counts), samples = labels, sizes[0]
-    if scores.is_cuda and any(isinstance(x, Tensor) and x.is_cuda for x in labels):
-        return _describe_on_device(labels, sizes, input_name, scores.device)
+    if scores.is_cuda:
+        refuse_capture_of(labels)
+        if any(isinstance(x, Tensor) and x.is_cuda for x in labels):
+            return _describe_on_device(labels, sizes, input_name, scores.device)
     frames = frames if isinstance(frames, list) else frames.tolist()
     counts = counts if isinstance(counts, list) else counts.tolist()
     if targets.is_cpu and _are_integers(frames, samples) and _are_integers(counts, samples):
@@ -45,6 +47,19 @@ def describe(
     with translated():  # Other types are converted, and faults named, as for NumPy.
         checked = checks.Labels(sizes, as_array(targets), frames, counts, input_name.decode())
     return checked.describe(), checked
+
+
+def refuse_capture_of(integers: Sequence[object]) -> None:
+    """A graph would keep a host tensor's values, and silently ignore what it is refilled with."""
+    if is_capturing() and any(isinstance(x, Tensor) and not x.is_cuda for x in integers):
+        raise RuntimeError(
+            "a CUDA graph is being captured, but the targets or lengths are tensors on the host, "
+            "which a replay would not read again. Move them to the GPU before the capture"
+        )
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def without_targets(shape: Sequence[int], frames: Tensor, counts: Tensor) -> Labels:
