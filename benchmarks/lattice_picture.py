@@ -48,19 +48,19 @@ def main() -> None:
     exact, occupancy = alignloss.torch.lattice_loss(arcs, steps, *labels[1:])
 
     state = torch.zeros(shape)
-    with mock.patch.object(
-        HiddenLayer, "rows", autospec=True, side_effect=HiddenLayer.rows
-    ) as rows:
+    with (
+        mock.patch.object(HiddenLayer, "rows", autospec=True, side_effect=HiddenLayer.rows) as rows,
+        mock.patch.object(HiddenLayer, "backpropagate", autospec=True) as backward,
+    ):
         loss = alignloss.torch.linear_rnnt_loss(
             *(encoded, predicted, layer.weight, layer.bias, *labels),
             activation="relu",
             durations=durations,
             reduction="none",
         )
-        forward_calls = rows.call_count
-        loss.sum().backward()
-    for i, call in enumerate(rows.call_args_list):
-        state.view(-1)[call.args[1]] = 1 + (i >= forward_calls)
+    for level, spy in enumerate((rows, backward), 1):
+        for call in spy.call_args_list:
+            state.view(-1)[call.args[1]] = level
     torch.testing.assert_close(loss, exact.float(), rtol=1e-5, atol=1e-4)
 
     figure, (top, bottom) = plt.subplots(2, figsize=(9, 7), sharex=True, layout="constrained")

@@ -205,6 +205,17 @@ alignloss_status alignloss_joiner_choose(const joiner::Layer* layer,
   return run_joiner(&joiner::Kernels::choose, *layer, *choice);
 }
 
+alignloss_status alignloss_joiner_scatter(const alignloss_problem* description,
+                                          const int64_t* score_rows,
+                                          const alignloss_buffers* buffers) {
+  return guard([&] {
+    Problem problem = resolve(description);
+    problem.score_rows = score_rows;
+    validate_integers(problem);
+    Call(problem, backend_for(problem)).compute(ALIGNLOSS_SCATTER, *buffers);
+  });
+}
+
 const char* alignloss_last_error(void) { return last_error.c_str(); }
 
 alignloss_status alignloss_set_num_threads(int32_t threads) {

@@ -157,8 +157,12 @@ cdef class Problem:
     cdef int set_scores(self, scores, strides, row_nodes, int64_t rows) except -1
     cpdef object admit_blank_labels(self, warn, int64_t rule=*)
     cpdef size_t saved_size(self) except? 0
-    cdef int run_on_host(self, int32_t stages, alignloss_buffers* buffers) except -1
-    cdef int run(self, int32_t stages, const alignloss_buffers* buffers) except -1
+    cdef int run_on_host(
+        self, int32_t stages, alignloss_buffers* buffers, const int64_t* score_rows=*
+    ) except -1
+    cdef int run(
+        self, int32_t stages, const alignloss_buffers* buffers, const int64_t* score_rows=*
+    ) except -1
 
 
 cpdef object check_sizes(tuple shape, tuple target_shape, bint cuda=*, error=*)

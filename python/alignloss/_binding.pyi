@@ -81,6 +81,7 @@ class Problem:
         occupancy: _Array = ...,
         label_frames: _Array = ...,
         label_log_probs: _Array = ...,
+        score_rows: _Array = ...,
     ) -> None: ...
     def align_workspace_size(self) -> int: ...
     def align(

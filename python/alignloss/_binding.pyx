@@ -17,6 +17,11 @@ cdef extern from "Python.h":
     int run_signal_handlers "PyErr_CheckSignals"() noexcept
     unsigned long PyThread_get_thread_ident() nogil
 
+cdef extern from "joiner/joiner.h" nogil:
+    alignloss_status alignloss_joiner_scatter(
+        const alignloss_problem*, const int64_t*, const alignloss_buffers*
+    )
+
 CTC, CTC_UNMERGED, RNNT = ALIGNLOSS_CTC, ALIGNLOSS_CTC_UNMERGED, ALIGNLOSS_RNNT
 TDT, ARCS, MONOTONIC = ALIGNLOSS_TDT, ALIGNLOSS_ARCS, ALIGNLOSS_MONOTONIC
 CLEAR = ALIGNLOSS_CLEAR
@@ -285,8 +290,10 @@ cdef class Problem:
         occupancy=0,
         label_frames=0,
         label_log_probs=0,
+        score_rows=0,
     ):
-        """On the host `workspace` may be left out."""
+        """On the host `workspace` may be left out. joiner.h explains a scatter's `score_rows`."""
+        cdef const int64_t* rows = <const int64_t*>locate(score_rows)
         cdef alignloss_buffers buffers
         buffers.reduction, buffers.total = ALIGNLOSS_EACH, NULL
         buffers.loss = locate(loss)
@@ -299,12 +306,14 @@ cdef class Problem:
         buffers.saved = locate(saved)
         buffers.saved_bytes = saved_bytes
         if workspace is None:
-            self.run_on_host(stages, &buffers)
+            self.run_on_host(stages, &buffers, rows)
         else:
             buffers.workspace, buffers.workspace_bytes = locate(workspace), workspace_bytes
-            self.run(stages, &buffers)
+            self.run(stages, &buffers, rows)
 
-    cdef int run_on_host(self, int32_t stages, alignloss_buffers* buffers) except -1:
+    cdef int run_on_host(
+        self, int32_t stages, alignloss_buffers* buffers, const int64_t* score_rows=NULL
+    ) except -1:
         cdef size_t size = 0
         check(alignloss_pass_workspace_size(&self.c, stages, buffers.saved, &size), self.error)
         buffers.workspace, buffers.workspace_bytes = malloc(size), size
@@ -312,13 +321,19 @@ cdef class Problem:
             self.validate()
             raise MemoryError(f"alignloss needs {size / 2**20:,.0f} MiB of workspace for this batch")
         try:
-            return self.run(stages, buffers)
+            return self.run(stages, buffers, score_rows)
         finally:
             free(buffers.workspace)
 
-    cdef int run(self, int32_t stages, const alignloss_buffers* buffers) except -1:
+    cdef int run(
+        self, int32_t stages, const alignloss_buffers* buffers, const int64_t* score_rows=NULL
+    ) except -1:
         cdef void* thread = release_gil()
-        cdef alignloss_status status = alignloss_compute(&self.c, stages, buffers)
+        cdef alignloss_status status = (
+            alignloss_joiner_scatter(&self.c, score_rows, buffers)
+            if score_rows
+            else alignloss_compute(&self.c, stages, buffers)
+        )
         take_gil(thread)
         return check(status, self.error)
 

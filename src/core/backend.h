@@ -53,7 +53,7 @@ class Backend {
 
 // Raise the first number with any change to Backend. The others follow the structs.
 constexpr uint64_t kBackendVersion =
-    uint64_t{6} << 32 | sizeof(Problem) << 16 | sizeof(alignloss_buffers);
+    uint64_t{7} << 32 | sizeof(Problem) << 16 | sizeof(alignloss_buffers);
 
 }  // namespace alignloss
 

@@ -31,6 +31,8 @@ struct Problem : alignloss_problem {
   bool is_probability = true;  // From logits, the paths cannot sum to more than 1.
   int64_t tokens = 0;  // The leading classes, which hold the blank and the labels. 0: no labels.
 
+  const int64_t* score_rows = nullptr;  // See alignloss_joiner_scatter.
+
   ALIGNLOSS_HOST_DEVICE int64_t input_length(int64_t sample) const {
     return input_lengths.data ? element(input_lengths, sample) : frames;
   }

@@ -91,6 +91,12 @@ ALIGNLOSS_API alignloss_status alignloss_joiner_bound(const alignloss_hidden_lay
 ALIGNLOSS_API alignloss_status alignloss_joiner_choose(const alignloss_hidden_layer* layer,
                                                        const alignloss_choice* choice);
 
+/* ALIGNLOSS_SCATTER by `row_nodes`, where row i of the gradient comes from row score_rows[i] of the
+ * scores. So logits that were kept need no copy. The gradient must not overlap them. */
+ALIGNLOSS_API alignloss_status alignloss_joiner_scatter(const alignloss_problem* problem,
+                                                        const int64_t* score_rows,
+                                                        const alignloss_buffers* buffers);
+
 #ifdef __cplusplus
 }
 #endif

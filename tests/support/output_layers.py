@@ -78,12 +78,13 @@ def _random(kind, sides, frames, labels, classes, width):
     return kind(inputs, [targets, *(torch.tensor(x).long() for x in (frames, labels))]).to("cpu")
 
 
-def sharp(margin):
+def sharp(margin, **sizes):
     """Label u is due in frame 3u + 1. Unit 0 raises the blank before then, and unit c class c."""
-    step = transducer(**LONG)
+    step = transducer(**LONG | sizes)
     encoded, predicted, weight, bias = (x.data.mul_(0.1) for x in step.inputs)
-    encoded[:, :, 0] = -8 * torch.arange(60)
-    predicted[:, :, 0] = 8 * (3 * torch.arange(21) + 0.5)
+    step.labels[0] = (step.labels[0] - 1) % (weight.shape[1] - 2) + 1
+    encoded[:, :, 0] = -8 * torch.arange(encoded.shape[1])
+    predicted[:, :, 0] = 8 * (3 * torch.arange(predicted.shape[1]) + 0.5)
     predicted[:, :-1].scatter_(2, step.labels[0][:, :, None], 3)
     weight[:, 0] = 0
     weight.diagonal()[1:-1] = weight[-1, 0] = bias[-1] = margin

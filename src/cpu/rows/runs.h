@@ -59,7 +59,10 @@ ALIGNLOSS_INLINE void for_each_mapped_run(const Problem& p, int64_t begin, int64
     Run run =
         node < 0 ? Run{} : run_from(p, frame / p.frames, frame % p.frames, node % p.positions);
     const int64_t most = std::min<int64_t>(run.used, end - row);
-    for (run.rows = 1; run.rows < most && p.row_nodes[row + run.rows] == node + run.rows;)
+    const auto follows = [&](const int64_t* map) {
+      return !map || map[row + run.rows] == map[row] + run.rows;
+    };
+    for (run.rows = 1; run.rows < most && follows(p.row_nodes) && follows(p.score_rows);)
       ++run.rows;
     run.used = std::min(run.used, run.rows);
     run.mapped_row = row;

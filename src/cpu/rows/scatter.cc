@@ -107,7 +107,10 @@ void scatter(const Problem& problem, const Run& run, const Picks& picks, void* l
     using Real = RealOf<Score>;
     using V = Vec<Real>;
     const Tile<Real> tile{static_cast<Real(*)[kTile]>(lines)};
-    auto scores = rows_of<const Score>(problem, run, problem.scores, problem.score_strides, picks);
+    Run source = run;
+    if (problem.score_rows) source.mapped_row = problem.score_rows[run.mapped_row];
+    auto scores =
+        rows_of<const Score>(problem, source, problem.scores, problem.score_strides, picks);
     auto gradient = rows_of<Score>(problem, run, buffers.gradient, buffers.gradient_strides, picks);
     // The rows in use are a narrow band, so those to come lie a frame on, and not along this one.
     if (problem.is_transducer && !problem.row_nodes && scores.lead > 1)

@@ -25,6 +25,9 @@ __global__ void __launch_bounds__(kRowThreads, (kRowBlocks<Score, Table::kParts>
   const Node node = table.node(row);
   const bool is_aligned = node.is_used() && node.of.outcome == Outcome::kAligned;
   const Score* scores = row.in(static_cast<const Score*>(problem.scores), problem.score_strides);
+  if (problem.score_rows && group.has_row) {
+    scores += (problem.score_rows[group.row] - group.row) * problem.score_strides.position;
+  }
   Score* out = row.in(static_cast<Score*>(buffers.gradient), buffers.gradient_strides);
   const Real scale = is_aligned ? scale_of<Real>(problem, buffers, node.sample, node.of.labels) : 1;
   const Real limit = problem.clamp > 0 ? Real(problem.clamp) : kInfinity<Real>;

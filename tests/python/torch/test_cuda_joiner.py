@@ -14,17 +14,18 @@ from alignloss.torch._fused.transducer.batch import Batch
 from alignloss.torch._fused.transducer.dropout import draw_dropout_keys
 from alignloss.torch._fused.transducer.hidden import HiddenLayer
 from alignloss.torch._fused.transducer.inputs import Inputs
+from alignloss.torch._fused.transducer.joiner import Joiner
 from output_layers import always_bound, assert_near, count_rows, misleading, sharp, transducer
 
 
-def both_passes(step, dtype=torch.float32):
+def both_passes(step, dtype=torch.float32, may_differ=False):
     """As the operators run them. A mode would not see inside those."""
     torch.manual_seed(0)
     tensors = [x.detach() for x in step.inputs]
     keys = draw_dropout_keys(*tensors[:2])
     inputs = Inputs(*tensors, *step.labels, keys, dtype, "tanh", 0.01, -1, None, 0.0, 0.0, 0.0)
-    loss, saved, is_used = Batch(inputs).forward()
-    return loss, *Batch(inputs).backward([True] * 4, torch.ones_like(loss), saved, is_used)
+    loss, totals = Batch(inputs).forward([True] * 4, may_differ)
+    return loss, *Batch(inputs).backward([True] * 4, torch.ones_like(loss), totals, not may_differ)
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +45,7 @@ def test_a_step_waits_four_times_at_most_and_uploads_once(monkeypatch, make, is_
     expected = both_passes(step)
     stand_in_gpu.all_but(monkeypatch, [step.labels[i] for i in on_host])
     monkeypatch.setattr(layer, "rows_per_chunk", lambda *_: 200)
+    monkeypatch.setattr(Batch, "_kept_rows", lambda *_: 10_000)
     with (
         mock.patch.object(_binding, "upload_integers", wraps=_binding.upload_integers) as upload,
         stand_in_gpu.counted() as counts,
@@ -51,6 +53,32 @@ def test_a_step_waits_four_times_at_most_and_uploads_once(monkeypatch, make, is_
         results = both_passes(step)
     assert 3 <= counts["waits"] <= 4 and upload.call_count == len(on_host)
     assert_near(results, expected)
+
+
+@pytest.mark.parametrize("kept_rows", [100, 1000, 10_000])
+def test_each_further_group_of_samples_waits_five_times_at_most(monkeypatch, kept_rows):
+    step = sharp(6)
+    expected = both_passes(step)
+    stand_in_gpu.all_but(monkeypatch)
+    monkeypatch.setattr(Batch, "_kept_rows", lambda *_: kept_rows)
+    with (
+        mock.patch.object(Joiner, "settle", autospec=True, side_effect=Joiner.settle) as settle,
+        stand_in_gpu.counted() as counts,
+    ):
+        results = both_passes(step, may_differ=True)
+    assert counts["waits"] <= 2 + 5 * settle.call_count
+    assert_near(results, expected)
+
+
+def test_a_gpu_keeps_logits_in_a_share_of_its_memory(monkeypatch):
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: mock.Mock(total_memory=2**36)
+    )
+    step = transducer(classes=1024)
+    batch = Batch(Inputs(*step.inputs, *step.labels, None, torch.float16, "tanh", *[0] * 6))
+    assert batch._layer.weight.shape == (1024, 8)
+    batch._inputs = batch._inputs._replace(weight=mock.Mock(device=torch.device("cuda")))
+    assert [batch._kept_rows(x) for x in (1000, 10**7)] == [2000, 2**30 // 2048]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -63,7 +91,7 @@ def test_a_chunk_takes_twelve_launches_at_most_over_both_passes(monkeypatch, dty
         products = count_rows(monkeypatch)
         with stand_in_gpu.counted() as counts:
             both_passes(step, dtype)
-        found.append((counts["launches"], len(products) / 2))
+        found.append((counts["launches"], len(products)))
     (few, few_chunks), (many, many_chunks) = found
     assert many_chunks >= 8 and (many - few) / (many_chunks - few_chunks) <= 12
 

@@ -1,3 +1,4 @@
+import copy
 import signal
 
 import pytest
@@ -6,10 +7,11 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import alignloss.torch
 import stand_in_gpu
 from alignloss.torch._fused import layer
 from alignloss.torch._fused.transducer import batch, dropout, joiner
-from alignloss.torch._fused.transducer.hidden import HiddenLayer
+from alignloss.torch._fused.transducer.hidden import HiddenLayer, padded_width
 from output_layers import (
     LONG,
     always_bound,
@@ -61,6 +63,12 @@ def shares_computed(monkeypatch, step, **options):
     return forward / nodes_of(step), sum(used) / nodes_of(step)
 
 
+def rows_of(*sides):
+    layer = HiddenLayer(sides, sides[0].dtype, "tanh", 0, 0, None)
+    nodes, width = torch.arange(layer.shape[0] * layer.nodes_per_sample), sides[0].shape[2]
+    return layer.rows(nodes, sides[0].new_empty(len(nodes), padded_width(width)))[:, :width]
+
+
 def mask_of(sides, share):
     """A newly drawn one, as the kernel applies it."""
     keys, width = dropout.draw_dropout_keys(*sides), sides[0].shape[2]
@@ -109,21 +117,14 @@ def test_a_sharp_model_skips_most_nodes_in_both_passes(monkeypatch, margin):
     step.check()
 
 
-def test_only_unpadded_nodes_are_multiplied(monkeypatch):
-    step, rows = sharp(10), count_rows(monkeypatch)
-    step.check(reduction="none")
-    assert rows[0] == nodes_of(step) > 2 * rows[1]
-
-
-@pytest.mark.parametrize("kept_rows", [0, 1300, 10_000])
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_the_cpu_multiplies_once_where_a_samples_logits_fit(
-    device, monkeypatch, reduction, kept_rows
-):
-    monkeypatch.setattr(batch, "_LEAST_KEPT_BYTES", kept_rows * 30 * 4)
-    step, rows = sharp(10), count_rows(monkeypatch)
-    step.check(reduction=reduction)
-    assert (sum(rows) == nodes_of(step)) == (device == "cpu" and kept_rows > 0)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_only_unpadded_nodes_are_multiplied_and_just_once(monkeypatch, reduction, dtype):
+    step = transducer(**LONG).to(dtype)
+    step.results()  # A GPU's kernels check themselves.
+    rows = count_rows(monkeypatch)
+    step.check(max(2e-5, 8 * torch.finfo(dtype).eps), reduction=reduction)
+    assert sum(rows) == nodes_of(step)
 
 
 def test_groups_of_samples_share_out_the_labels_and_the_mask(forward_pass, monkeypatch):
@@ -195,6 +196,19 @@ def test_ctrl_c_stops_the_bounds(device, monkeypatch):
         signal.signal(signal.SIGALRM, before)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_tanh_of_every_half_number_is_within_its_rounding(dtype):
+    numbers = torch.arange(-(2**15), 2**15).short().view(dtype).view(1, -1, 64)
+    found, exact = (
+        rows_of(numbers, numbers.new_zeros(1, 1, 64)).double(),
+        numbers[0].double().tanh(),
+    )
+    info = torch.finfo(dtype)
+    # A GPU flushes what is subnormal in float32.
+    floor = max(info.tiny * info.eps / 2, 2**-126)
+    torch.testing.assert_close(found, exact, rtol=0.63 * info.eps, atol=floor, equal_nan=True)
+
+
 def test_a_line_of_nodes_that_is_longer_than_a_block():
     transducer((70,), (40,), width=3).check(reduction="none")
 
@@ -243,18 +257,74 @@ def test_bounds_see_neither_padding_nor_past_a_nan(monkeypatch):
     assert step.results(reduction="none")[0].isnan().tolist() == [True, False, False]
 
 
-def test_the_skipped_total_stays_below_rounding():
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [(torch.float32, 2**-24), (torch.float16, 2**-18), (torch.bfloat16, 2**-15)]
+)
+def test_the_skipped_total_stays_below_rounding(dtype, limit):
+    assert limit <= torch.finfo(dtype).eps / (2 if dtype == torch.float32 else 200)
     torch.manual_seed(0)
     occupancy = (-40 * torch.rand(3, 200, 50)).exp()
     sizes = torch.tensor([1, 1e-2, 1e-4])
     sides = [torch.empty(3, rows, 1) for rows in (200, 50)]
-    layer = HiddenLayer(sides, torch.float32, "relu", 0, 0, None)
+    layer = HiddenLayer(sides, dtype, "relu", 0, 0, None)
     is_unknown = torch.ones(3, 200, 50, dtype=torch.bool)
     is_chosen, is_used = layer.choose(occupancy, sizes, 4, is_unknown)
     assert torch.equal(is_unknown, ~is_chosen) and is_chosen[is_used].all()
-    assert ((occupancy * is_unknown).sum((1, 2)) <= sizes * 2**-28).all()
+    assert ((occupancy * is_unknown).sum((1, 2)) <= sizes * limit / 16).all()
     skipped = (occupancy * ~is_used).sum((1, 2))
-    assert ((sizes * 2**-26 < skipped) & (skipped <= sizes * 2**-24)).all()
+    assert ((sizes * limit / 4 < skipped) & (skipped <= sizes * limit)).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"durations": (0, 1, 2), "sigma": 0.05}], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_errs_no_more_than_unfused(monkeypatch, dtype, options):
+    """Over several models, as one's error is the luck of how a few large logits are rounded."""
+    always_bound(monkeypatch)
+    errors, options = [], options | {"reduction": "sum"}
+    for step in map(sharp, range(0, 12, 2)):
+        exact = step.to(torch.float64).results(step.unfused, **options)[1:]
+        with torch.autocast("cpu", dtype):
+            both = [step.results(x, **options)[1:] for x in (step.fused, step.unfused)]
+        errors.append([[(x - y).norm() / y.norm() for x, y in zip(one, exact)] for one in both])
+    ours, theirs = torch.tensor(errors).log().mean(0).exp()
+    assert (ours <= 1.15 * theirs).all()
+
+
+@pytest.mark.parametrize("margin", [2, 6, 12])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_what_half_precision_skips_is_a_hundredth_of_its_rounding(monkeypatch, dtype, margin):
+    """The products stay in float32, so that only the choice of nodes is that of the half type."""
+    step, choose = sharp(margin), HiddenLayer.choose
+    exact, share = step.results(), shares_computed(monkeypatch, step)[1]
+
+    def choose_as_half(hidden, *arguments):
+        hidden = copy.copy(hidden)
+        hidden.dtype = dtype
+        return choose(hidden, *arguments)
+
+    monkeypatch.setattr(HiddenLayer, "choose", choose_as_half)
+    assert shares_computed(monkeypatch, step)[1] < 0.95 * share
+    for ours, right in zip(step.results(), exact):
+        assert (ours - right).norm() <= torch.finfo(dtype).eps / 200 * right.norm()
+
+
+def test_sigma_does_not_lower_the_limit(monkeypatch):
+    step, durations = sharp(6), (0, 1, 2)
+    plain, moved = (
+        shares_computed(monkeypatch, step, durations=durations, sigma=x)[1] for x in (0.0, 0.02)
+    )
+    assert moved < 1.05 * plain
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_an_odd_vocabulary_is_multiplied_in_aligned_rows(dtype):
+    step = transducer(classes=1025).to(dtype)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        step.results(reduction="none")
+    shapes = [x.input_shapes for x in profile.events() if x.name.startswith("aten::addmm")]
+    sizes = {size for call in shapes for shape in call for size in shape}
+    assert 1032 in sizes and 1025 not in sizes
+    step.check(4 * torch.finfo(dtype).eps, reduction="none")
 
 
 def test_a_gpu_gets_few_products():
@@ -313,7 +383,9 @@ EXTREMES = st.sampled_from([-torch.inf, LOWEST, -1e30, -1e9, -6e4, -300, -20, 0,
     scale=st.sampled_from([0, 0.1, 3, 30]),
     options=st.sampled_from(OPTIONS[:4] + OPTIONS[6:8]),
 )
-def test_bounds_hold_for_any_weights_and_biases(dtype, level, biases, weights, scale, options):
+def test_bounds_hold_for_any_weights_and_biases(
+    device, dtype, level, biases, weights, scale, options
+):
     step = transducer((14,), (5,), classes=12)
     weight, bias = (x.data for x in step.inputs[2:])
     weight *= scale
@@ -321,7 +393,13 @@ def test_bounds_hold_for_any_weights_and_biases(dtype, level, biases, weights, s
     for parameter, changes in ((bias, biases), (weight, weights)):
         for place, value in changes.items():
             parameter[place] = value
-    step = step.to(dtype)
+    step, activation = step.to(dtype), options.get("activation", "tanh")
+    encoded, predicted, weight, bias = (x.data for x in step.inputs)
+    hidden = getattr(F, activation)(encoded[0, :, None] + predicted[0])
+    if device == "shim" and activation == "tanh" and dtype.itemsize == 2:  # It may round otherwise.
+        hidden = rows_of(encoded, predicted).contiguous().view_as(hidden)
+    logits = F.linear(hidden, weight, bias)
+    plain = alignloss.torch.tdt_loss if "durations" in options else alignloss.torch.rnnt_loss
     with pytest.MonkeyPatch.context() as monkeypatch, torch.no_grad():
         always_bound(monkeypatch)
         found, find = [], HiddenLayer.bounding_arcs
@@ -329,13 +407,13 @@ def test_bounds_hold_for_any_weights_and_biases(dtype, level, biases, weights, s
             HiddenLayer, "bounding_arcs", lambda *x: found.append(find(*x)) or found[-1]
         )
         loss = step.fused(*step.inputs, *step.labels, **options)
-        expected = step.unfused(*step.inputs, *step.labels, **options)
+    expected = plain(
+        logits[None], *step.labels, **{k: x for k, x in options.items() if k != "activation"}
+    )
     torch.testing.assert_close(loss, expected, rtol=1e-5, atol=1e-5, equal_nan=True)
     found = found[-1:]  # A GPU's self check may have come first.
     if not found[0].isnan().all():
-        encoded, predicted, weight, bias = step.inputs
-        activation = getattr(F, options.get("activation", "tanh"))
-        logits = F.linear(activation(encoded[0, :, None] + predicted[0]), weight, bias).double()
+        logits = logits.double()
         tokens = 12 - len(options.get("durations", ()))
         of_tokens, of_durations = (
             logits[..., :tokens].log_softmax(2),

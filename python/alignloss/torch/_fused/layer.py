@@ -14,6 +14,7 @@ from .._core.problem import real_type
 # The least and the most that a chunk takes. A GPU wants few products.
 CHUNK_BYTES = {"cpu": (8 << 20, 32 << 20), "cuda": (32 << 20, 512 << 20)}
 _MOST_UNITS = 1 << 30
+_CLASS_STEP = 8
 _FEWEST_ROWS = 256  # A shorter product spends its time reading the weight.
 
 
@@ -75,19 +76,32 @@ def new_gradients(inputs: Sequence[Tensor | None], wanted: Sequence[bool]) -> li
 
 
 class OutputLayer:
-    """`gain * hidden @ weight.T + bias`, multiplied in `dtype`."""
+    """`gain * hidden @ weight.T + bias`, multiplied in `dtype`.
+
+    The fastest products on a GPU or in half precision need rows that are aligned to 16 bytes. There
+    the weight, the bias and each row of logits go on past the `classes`, with zeros.
+    """
 
     def __init__(
         self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, gain: float = 1.0
     ) -> None:
-        self.weight = weight.to(dtype)
-        self.bias = None if bias is None else bias.to(dtype)
-        self.gain = gain
-        self.buffer = self.weight.new_empty((0, len(weight)))
+        self.classes, self.gain = len(weight), gain
+        is_aligned = weight.is_cuda or dtype.itemsize == 2
+        padding = -self.classes % _CLASS_STEP if is_aligned else 0
+        self.weight = _padded(weight, padding, dtype)
+        self.bias = None if bias is None else _padded(bias, padding, dtype)
+        self.buffer = self.new_rows(0)
+
+    def new_rows(self, rows: int) -> Tensor:
+        return self.weight.new_empty((rows, len(self.weight)))
 
     def reserve(self, rows: int) -> None:
         if rows > len(self.buffer):
-            self.buffer = self.weight.new_empty((rows, len(self.weight)))
+            self.buffer = self.new_rows(rows)
+
+    def clear_padding(self, rows: Tensor) -> None:
+        if len(self.weight) > self.classes:
+            rows[:, self.classes :].zero_()
 
     def no_rows(self) -> tuple[Tensor, Tensor]:
         """Logits and their nodes, for a problem whose rows come later."""
@@ -100,13 +114,36 @@ class OutputLayer:
         return torch.addmm(start, hidden, self.weight.T, beta=beta, alpha=self.gain, out=logits)
 
 
+def _padded(values: Tensor, padding: int, dtype: torch.dtype) -> Tensor:
+    if not padding:
+        return values.to(dtype)
+    padded = values.new_empty((len(values) + padding, *values.shape[1:]), dtype=dtype)
+    padded[: len(values)].copy_(values)
+    padded[len(values) :].zero_()
+    return padded
+
+
 def add_to_layer(
-    weight_total: Tensor | None, bias_total: Tensor | None, gradient: Tensor, hidden: Tensor
+    weight_total: Tensor | None,
+    bias_total: Tensor | None,
+    gradient: Tensor,
+    hidden: Tensor,
+    shrinkage: float = 1,
 ) -> None:
-    """Sums a layer's gradients, from some rows of its input and of its logits' gradient."""
+    """Sums a layer's gradients, from some rows of its input and of its logits' gradient.
+
+    In half precision, the product is rounded at `shrinkage` times its size.
+    """
     if bias_total is not None:
-        bias_total += gradient.sum(0, dtype=bias_total.dtype)
+        bias_total += gradient.sum(0, dtype=bias_total.dtype)[: len(bias_total)]
     if weight_total is not None and weight_total.dtype == gradient.dtype:
-        weight_total.addmm_(gradient.T, hidden)
+        weight_total.addmm_(gradient.T[: len(weight_total)], hidden)
     elif weight_total is not None:
-        weight_total += gradient.T @ hidden
+        product = transposed_product(gradient, hidden, shrinkage)
+        weight_total.add_(product[: len(weight_total)], alpha=1 / shrinkage)
+
+
+def transposed_product(gradient: Tensor, hidden: Tensor, factor: float) -> Tensor:
+    """`factor * gradient.T @ hidden`, which is rounded only at the end."""
+    product = gradient.new_empty((gradient.shape[1], hidden.shape[1]))
+    return product.addmm_(gradient.T, hidden, beta=0, alpha=factor)

@@ -44,6 +44,7 @@ class HiddenLayer:
     ) -> None:
         self.dtype, self.units = dtype, sides[0].shape[2]
         self.shape = (*sides[0].shape[:2], sides[1].shape[1])
+        self.nodes_per_sample = self.shape[1] * self.shape[2]
         self._rounds_sums = torch.promote_types(sides[0].dtype, sides[1].dtype) == dtype
         self._sides = [padded(x.to(torch.promote_types(dtype, torch.float32))) for x in sides]
         self._activation, self._negative_slope, self._dropout = activation, negative_slope, dropout
@@ -58,6 +59,11 @@ class HiddenLayer:
         part._node_keys = None if self._node_keys is None else self._node_keys[samples]
         part.shape = (len(part._sides[0]), *self.shape[1:])
         return part
+
+    def starts(self, nodes: Tensor) -> list[int]:
+        """Where each sample starts among ascending nodes, and their end. It waits for a GPU."""
+        firsts = torch.arange(self.shape[0] + 1, device=nodes.device) * self.nodes_per_sample
+        return torch.searchsorted(nodes, firsts).tolist()
 
     def rows(self, nodes: Tensor, buffer: Tensor) -> Tensor:
         """The start of `buffer`, filled with these nodes' units, then a 1, and then zeros."""

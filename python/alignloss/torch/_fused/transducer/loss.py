@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,22 +10,22 @@ from torch import Tensor
 from ...._align import TransducerAlignment
 from ...._joiner import ACTIVATIONS
 from ...._numpy.options import as_durations
-from ..._autograd.operators import fake_saved, first_order
+from ..._autograd import internals
 from ..._autograd.reduction import reduce
 from ..._core import arguments
 from ..._core.arguments import Lengths
 from ..._core.errors import ArgumentError
-from ..._core.problem import real_type
 from .. import layer
-from ..inputs import Backward, declarations
+from ..inputs import Backward
+from . import operators
 from .batch import Batch
-from .dropout import draw_dropout_keys, dropout_gain
-from .inputs import DIFFERENTIABLE, Inputs
-from .self_check import check_joiner_kernels
+from .dropout import draw_dropout_keys
+from .inputs import Inputs
+from .self_check import checked_batch
 from .sides import check_sides
-from .totals import Totals
 
 _ACTIVATION_NAMES = tuple(ACTIVATIONS)
+_is_transformed, *_ = internals.OBSERVERS  # By `torch.func`.
 
 
 def linear_rnnt_loss(
@@ -107,13 +106,15 @@ def linear_rnnt_loss(
         delay_penalty=delay_penalty,
         negative_slope=negative_slope,
     )
-    wanted = [
-        x is not None and arguments.wants_gradient(x)
+    # `vmap` could not stack the totals, whose sizes depend on the values.
+    is_early = torch.compiler.is_compiling() or not any(
+        is_active() for is_active in internals.OBSERVERS[:1]
+    )
+    early = [
+        is_early and x is not None and arguments.wants_gradient(x)
         for x in (encoder_out, predictor_out, weight, bias)
     ]
-    if _is_early(inputs, reduction, wanted):
-        return reduce(_forward_with_gradients(*inputs, wanted)[0], reduction)
-    return reduce(_forward(*inputs)[0], reduction)
+    return reduce(operators.step(*inputs, early, reduction != "none")[0], reduction)
 
 
 def passes(inputs: Inputs, reduction: str, wanted: Sequence[bool]) -> tuple[Tensor, Backward]:
@@ -121,109 +122,10 @@ def passes(inputs: Inputs, reduction: str, wanted: Sequence[bool]) -> tuple[Tens
 
     `reduction` is only what the caller is expected to do. Any weights of the samples are right.
     """
-    if not _is_early(inputs, reduction, wanted):
-        losses, saved, used = _checked_batch(inputs).forward()
-        return losses, lambda upstream: Batch(inputs).backward(wanted, upstream, saved, used)
-    losses, totals = _checked_batch(inputs).both_passes(wanted)
-
-    def backward(upstream: Tensor) -> Sequence[Tensor | None]:
-        if (upstream != upstream[:1]).any():
-            return passes(inputs, "none", wanted)[1](upstream)
-        return totals.gradients(wanted, dropout_gain(inputs.dropout), upstream[:1].sum())
-
-    return losses, backward
+    losses, totals = checked_batch(inputs).forward(wanted, may_differ=reduction == "none")
+    return losses, lambda upstream: Batch(inputs).backward(wanted, upstream, totals)
 
 
 def alignment(inputs: Inputs) -> TransducerAlignment:
     """Likewise for the best path."""
-    return _checked_batch(inputs).align()
-
-
-def _is_early(inputs: Inputs, reduction: str, wanted: Sequence[bool]) -> bool:
-    """Whether the forward pass makes the gradients.
-
-    A float16 gradient would underflow without the scale that comes with the backward pass. A GPU
-    multiplies again sooner than it would wait for each group of samples.
-    """
-    is_late = reduction == "none" or inputs.dtype == torch.float16 or inputs.weight.is_cuda
-    return any(wanted) and not is_late
-
-
-def _checked_batch(inputs: Inputs) -> Batch:
-    if inputs.weight.is_cuda:
-        check_joiner_kernels(inputs.weight.device, inputs.dtype)
-    return Batch(inputs)
-
-
-def _fake_forward(encoder_out: Tensor, predictor_out: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    samples, frames, _width = encoder_out.shape
-    return (
-        encoder_out.new_empty(samples, dtype=real_type(encoder_out)),
-        fake_saved(encoder_out),
-        encoder_out.new_empty((samples, frames, predictor_out.shape[1]), dtype=torch.bool),
-    )
-
-
-def _backward(
-    wanted: Sequence[bool], upstream: Tensor, saved: Tensor, used: Tensor, *inputs: Any
-) -> list[Tensor | None]:
-    return Batch(Inputs(*inputs)).backward(wanted, upstream, saved, used)
-
-
-_forward = first_order(
-    "linear_rnnt_loss",
-    differentiable=declarations(Inputs)[:DIFFERENTIABLE],
-    others=declarations(Inputs)[DIFFERENTIABLE:],
-    kept=("saved", "used"),
-    forward=lambda *inputs: _checked_batch(Inputs(*inputs)).forward(),
-    fake_forward=_fake_forward,
-    backward=_backward,
-)
-
-
-def _with_early(given: Sequence[Any]) -> tuple[Inputs, list[bool]]:
-    *inputs, early = given
-    return Inputs(*inputs), early
-
-
-def _as_outputs(losses: Tensor, totals: Totals) -> tuple[Tensor, ...]:
-    return losses, *(losses.new_empty(0) if x is None else x for x in totals.tensors)
-
-
-def _both_passes(*given: Any) -> tuple[Tensor, ...]:
-    inputs, early = _with_early(given)
-    return _as_outputs(*_checked_batch(inputs).both_passes(early))
-
-
-def _fake_both_passes(*given: Any) -> tuple[Tensor, ...]:
-    inputs, early = _with_early(given)
-    like = inputs.encoder_out
-    losses = like.new_empty(like.shape[0], dtype=real_type(like))
-    return _as_outputs(losses, Totals.zeros(inputs[:DIFFERENTIABLE], early))
-
-
-def _scale_gradients(
-    wanted: Sequence[bool],
-    upstream: Tensor,
-    encoder_total: Tensor,
-    predictor_total: Tensor,
-    layer_total: Tensor,
-    *given: Any,
-) -> list[Tensor | None]:
-    inputs, early = _with_early(given)
-    totals = Totals([encoder_total, predictor_total, layer_total], inputs.weight.shape[1], early[2])
-    if any(is_wanted and not is_early for is_wanted, is_early in zip(wanted, early)):
-        totals = Batch(inputs).both_passes(wanted)[1]
-    return totals.gradients(wanted, dropout_gain(inputs.dropout), upstream[:1].sum())
-
-
-# Only for losses that are then summed or averaged, so that all get the same upstream gradient.
-_forward_with_gradients = first_order(
-    "linear_rnnt_loss_to_sum",
-    differentiable=declarations(Inputs)[:DIFFERENTIABLE],
-    others=(*declarations(Inputs, with_defaults=False)[DIFFERENTIABLE:], "bool[] early"),
-    kept=("encoder_total", "predictor_total", "layer_total"),
-    forward=_both_passes,
-    fake_forward=_fake_both_passes,
-    backward=_scale_gradients,
-)
+    return checked_batch(inputs).align()

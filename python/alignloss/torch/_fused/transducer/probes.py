@@ -27,15 +27,13 @@ class Probes(NamedTuple):
     relative_error: float
     longest_hidden: Tensor
 
-    def of_samples(self, samples: slice) -> Probes:
-        return self._replace(own=(self.own[0][samples], self.own[1][samples]))
-
 
 def make_probes(layer: OutputLayer, next_labels: Tensor, blank: int, tokens: int) -> Probes:
     """For the (N, U + 1) positions that these tokens follow. The host reads no value."""
     real, product = real_type(layer.weight), torch.finfo(layer.weight.dtype)
-    weight, (classes, units) = layer.weight.to(real), layer.weight.shape
-    bias = weight.new_zeros(classes) if layer.bias is None else layer.bias.to(real)
+    classes, units = layer.classes, layer.weight.shape[1]
+    weight = layer.weight[:classes].to(real)
+    bias = weight.new_zeros(classes) if layer.bias is None else layer.bias[:classes].to(real)
     lengths = torch.linalg.vector_norm(weight, dim=1) * layer.gain
     # Rounding errors add up at random over a dot product (Higham and Mary 2019).
     rounding, cut = torch.finfo(real).eps, _error_of_cut_factors(layer.weight)

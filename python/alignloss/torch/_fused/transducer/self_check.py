@@ -13,6 +13,12 @@ from .batch import Batch
 from .inputs import Inputs
 
 
+def checked_batch(inputs: Inputs) -> Batch:
+    if inputs.weight.is_cuda:
+        check_joiner_kernels(inputs.weight.device, inputs.dtype)
+    return Batch(inputs)
+
+
 @functools.cache
 def check_joiner_kernels(device: torch.device, dtype: torch.dtype) -> None:
     if os.environ.get("ALIGNLOSS_SKIP_SELF_CHECK", "") not in ("", "0"):
@@ -38,7 +44,7 @@ def _step(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     keys = torch.randint(2**31, (units + samples * frames * positions,), **seeded).int() | 1
     options = (dtype, "tanh", 0.25, 0, None, 0.0, 0.0, 0.0)
     arguments: list[Any] = [*inputs, targets, *lengths, keys.to(device), *options]
-    batch = Batch(Inputs(*arguments))
-    loss, saved, is_used = batch.forward(always_bounds=True)
-    gradients = batch.backward([True] * 4, torch.ones_like(loss), saved, is_used)
+    batch, wanted = Batch(Inputs(*arguments), always_bounds=True), [True] * 4
+    loss, totals = batch.forward(wanted)
+    gradients = batch.backward(wanted, torch.ones_like(loss), totals, are_equal=True)
     return [x.to("cpu") for x in (loss, *gradients) if x is not None]
