@@ -3,7 +3,8 @@ target_sources(alignloss PRIVATE ${runtime_sources})
 
 # The kernels are compiled once per instruction set, each time into a namespace of that name. The
 # oldest set is linked first, so its copy of an inline function outside those namespaces is kept.
-file(GLOB kernel_sources CONFIGURE_DEPENDS rows/*.cc ../joiner/cpu.cc ../losses/cpu.cc ../losses/*/cpu*.cc)
+file(GLOB kernel_sources CONFIGURE_DEPENDS rows/*.cc ../joiner/cpu.cc ../prefix/cpu.cc
+     ../losses/cpu.cc ../losses/*/cpu*.cc)
 function(add_kernels isa)
   add_library(kernels_${isa} OBJECT ${kernel_sources})
   target_include_directories(kernels_${isa} PRIVATE .. ../../include)

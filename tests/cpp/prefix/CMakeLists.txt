@@ -1,0 +1,7 @@
+add_executable(prefix_searches searches.cc)
+target_include_directories(prefix_searches PRIVATE .. ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(prefix_searches PRIVATE alignloss)
+foreach(isa baseline avx2 avx512)
+  add_test(NAME prefix_searches_${isa} COMMAND prefix_searches)
+  set_tests_properties(prefix_searches_${isa} PROPERTIES ENVIRONMENT ALIGNLOSS_ISA=${isa} SKIP_RETURN_CODE 77)
+endforeach()
