@@ -22,6 +22,8 @@ OLD_TRANSFORMERS = [
     *("transformers==4.57.*", "huggingface_hub<1", "tokenizers==0.22.*"),
     *("requests", "urllib3", "certifi", "charset_normalizer"),
 ]
+# It has no zero_infinity, and its tensors have no __dlpack__.
+OLD_PADDLE = ["paddlepaddle==2.6.2", "numpy<2", "astor", "decorator", "protobuf"]
 
 # Each runs the folder of its name in tests/python.
 FRAMEWORKS = {
@@ -212,6 +214,10 @@ def tests(session: nox.Session, framework: str) -> None:
         # The newer huggingface_hub names a pytest plugin that the older one lacks.
         settings = {"PYTHONPATH": old, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         session.run("pytest", "tests/python/torch/test_transformers.py", env=settings)
+    if framework == "paddle" and not session.posargs:
+        old = str(Path(session.create_tmp()).resolve())
+        session.install("--no-deps", "--no-compile", "--upgrade", "-t", old, *OLD_PADDLE)
+        session.run("pytest", "tests/python/paddle/test_paddle.py", env={"PYTHONPATH": old})
 
 
 @nox.session
@@ -253,8 +259,10 @@ def toolkits(session: nox.Session) -> None:
     session.run("pytest", "tests/python/toolkits", *session.posargs)
     if not session.posargs:
         old = str(Path(session.create_tmp()).resolve())
-        session.install("--no-deps", "--no-compile", "--upgrade", "-t", old, "speechbrain==1.0.3")
-        session.run("pytest", "tests/python/toolkits/test_speechbrain.py", env={"PYTHONPATH": old})
+        older = ("speechbrain==1.0.3", "espnet==202412")
+        session.install("--no-deps", "--no-compile", "--upgrade", "-t", old, *older)
+        files = (f"tests/python/toolkits/test_{name}.py" for name in ("speechbrain", "espnet"))
+        session.run("pytest", *files, "-k", "not the_command_trains", env={"PYTHONPATH": old})
 
 
 @nox.session
