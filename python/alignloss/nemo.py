@@ -126,6 +126,8 @@ def _resolver(stock: ModuleType, resolve: Callable[..., Any]) -> Callable[..., A
         given = dict(loss_kwargs or {})
         is_ours = loss_name in _OPTIONS and not (loss_name == "tdt" and given.get("clamp", 0) > 0)
         has_stock = loss_name != "warprnnt" and stock.NUMBA_RNNT_AVAILABLE
+        if loss_name not in _OPTIONS:
+            _report.lost(f"NeMo's own loss {loss_name} runs, as we have none like it.")
         if not is_ours or (has_stock and stock.RNNT_LOSS_RESOLVER[loss_name].is_available):
             return resolve(loss_name, blank_idx, loss_kwargs)
         options = {name: given.pop(name) for name in _OPTIONS[loss_name] if name in given}

@@ -55,11 +55,14 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> NoReturn:
     }
     with tempfile.TemporaryDirectory(prefix="alignloss-run-", ignore_cleanup_errors=True) as folder:
         environment[_report.FOLDERS_VARIABLE] = os.pathsep.join([*_report.FOLDERS, folder])
+        (first_note := Path(folder, "opened")).touch()
         try:
             status = supervisor.wait_for(arguments, environment, folder)
         except OSError as error:
             _cannot_start(error)
-        notes = _report.read_notes(folder)
+        notes = _report.read_notes(folder) if first_note.exists() else None
+    if notes is None:  # A run of weeks can outlive its temporary files, and must not fail for it.
+        supervisor.end_with(status)
 
     has_failed = options.strict and ("lost" in notes or "served" not in notes)
     if has_failed or not (_report.IS_ON or flags & {"quiet", _report.FOLLOWER}):
@@ -106,5 +109,5 @@ def _why_nothing(notes: dict[str, list[str]]) -> str:
         return "the program imported neither PyTorch, Paddle nor MXNet"
     return (
         "no Python process ran our start-up file. That needs Python 3.10 or later, without -E, -I "
-        "or -S, and a script that sets PYTHONPATH must keep what it held"
+        "or -S, and a script that sets PYTHONPATH must keep what it held in front"
     )

@@ -104,6 +104,11 @@ def test_the_status_passes_through_unless_strict_fails_the_run(
     assert (result.returncode, len(result.stderr.splitlines())) == (status, count)
 
 
+def test_a_run_that_outlives_its_temporary_files_does_not_fail(tmp_path):
+    result = run(tmp_path, "--strict", "sh", "-c", "rm -r alignloss-run-*", TMPDIR=str(tmp_path))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_only_the_first_rank_speaks_if_each_has_its_own_run(tmp_path):
     assert len(lines_of(run(tmp_path, "-c", "pass", SLURM_PROCID="0"))) == 1
     assert not lines_of(run(tmp_path, "-c", "pass", SLURM_PROCID="1"))

@@ -123,6 +123,14 @@ def test_a_transducer_is_told_to_fuse_its_joiner():
     ]
 
 
+@pytest.mark.filterwarnings("ignore:alignloss")
+def test_a_batch_of_empty_targets_does_not_fail_a_strict_run():
+    logits = alignloss.torch.fuse(Joiner(8, 5))(torch.randn(1, 4, 1, 8), torch.randn(1, 1, 1, 8))
+    with as_under_run("strict") as lines:
+        announce.announce_transducer("a loss", logits)
+    assert not lines
+
+
 def test_a_compiled_step_is_said_and_has_no_graph_break():
     def step(log_probs):
         return torch.ctc_loss(log_probs, targets, *lengths)

@@ -43,6 +43,8 @@ def _announce(loss: str, scores: Tensor, of_head: bool) -> None:
         detail = "It is compiled, so its layer is not fused. To fuse that, leave both uncompiled."
         _say(loss, scores.device.type, detail, is_training, not of_head)
         return
+    if not of_head and 1 in scores.shape[1:3]:  # A batch of empty targets is not worth fusing.
+        is_training = False
     if outcome := take_outcome(of_head):
         state = f"not fused, as {outcome.obstacle}" if outcome.obstacle else "fused"
         detail, is_lost = f"Its layer, in {outcome.owner}, is {state}.", outcome.is_lost

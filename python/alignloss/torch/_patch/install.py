@@ -54,7 +54,7 @@ def install_for(user: object) -> None:
     found = {"ctc_loss": torch.ctc_loss}
     for package, names in _OPTIONAL.items():
         # It may be missing, or built for another PyTorch.
-        with contextlib.suppress(ImportError, OSError):
+        with contextlib.suppress(ImportError, OSError, RuntimeError):
             module = importlib.import_module(package)
             found |= {name: getattr(module, name) for name in names if hasattr(module, name)}
     for name, original in found.items():
