@@ -26,14 +26,6 @@ class Patches:
         return bool(self._undoing)
 
     @contextlib.contextmanager
-    def all_or_none(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.undo()
-            raise
-
-    @contextlib.contextmanager
     def serving(self, toolkit: str, version: str | None = None) -> Iterator[None]:
         """Around an `install`: a toolkit that is not as we know it is left alone, with one warning.
 
@@ -41,9 +33,11 @@ class Patches:
         there. What we compute in the toolkit's place must also pass `_known_code.expect`.
         """
         try:
-            with self.all_or_none():
-                yield
-        except (ImportError, AttributeError, LookupError, UnknownCode) as error:
+            yield
+        except BaseException as error:
+            self.undo()
+            if not isinstance(error, (ImportError, AttributeError, LookupError, UnknownCode)):
+                raise
             name = f"{toolkit} {version}" if version else toolkit
             reason = str(error) if isinstance(error, UnknownCode) else repr(error)
             other_cause = ", or lacks a package" if isinstance(error, ImportError) else ""

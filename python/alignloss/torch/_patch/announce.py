@@ -14,7 +14,11 @@ from .._autograd.internals import constant_while_compiling
 from .._fused.deferred import take_outcome
 
 # Toolkits whose CTC models read their logits at every training step, and what for.
-_READERS = {"nemo": "NeMo decodes them", "funasr": "FunASR reads their gradient"}
+_READERS = {
+    "nemo": "NeMo decodes them",
+    "funasr": "FunASR reads their gradient",
+    "espnet2.asr.ctc": "ESPnet's builtin2 reads their gradient",  # Its other type is fused.
+}
 _NODES_TO_THE_WEIGHT = 40  # A cast, a view or a log-softmax is one each.
 
 _said_of_plain_ctc: dict[int, tuple[str, bool]] = {}  # By the number of classes.
@@ -77,7 +81,8 @@ def _about_a_plain_head(scores: Tensor) -> tuple[str, bool]:
             False,
         )
     frames = traceback.walk_stack(sys._getframe())
-    callers = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames}
+    callers = {frame.f_globals.get("__name__", "") for frame, _ in frames}
+    callers |= {name.partition(".")[0] for name in callers}
     if readers := sorted(callers & _READERS.keys()):
         return f"{start}, and needs its logits, as {_READERS[readers[0]]} at each step.", False
     if inputs:
