@@ -50,6 +50,7 @@ nav:
       - migration.md
   - Your toolkit:
       - toolkits.md
+      - run.md
       - pytorch.md
       - mxnet.md
       - keras.md
