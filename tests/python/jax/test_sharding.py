@@ -173,6 +173,18 @@ def test_under_shard_map_a_bad_label_gives_nan_and_a_warning(capfd):
     assert "among one device's samples, labels: sample 1 has label 99" in capfd.readouterr().err
 
 
+def test_so_it_does_under_pmap_and_in_an_exported_program(capfd):
+    arrays = with_label(CTC, 5, 99)
+    mapped = jax.pmap(lambda *x: jax.lax.psum(loss_of(CTC)(*x), "i"), "i")
+    assert np.isnan(mapped(*(x.reshape(4, 2, *x.shape[1:]) for x in arrays))).all()
+    assert "labels: sample 1 has label 99" in capfd.readouterr().err
+    arrays = jax.device_put(arrays, NamedSharding(square_mesh(), PartitionSpec("data")))
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("alignloss_loss")]
+    exported = jax.export.export(jax.jit(training_step(CTC)), disabled_checks=allowed)(*arrays)
+    assert np.isnan(exported.call(*arrays)[0])
+    assert "labels: sample 5 has label 99" in capfd.readouterr().err
+
+
 def test_a_second_derivative_leaves_no_device_waiting():
     def curvature(logits, *others):
         gradient = jax.grad(lambda x: loss_of(CTC)(x, *others).sum())
