@@ -151,6 +151,16 @@ def test_a_toolkit_that_cannot_be_served_is_named_and_the_program_goes_on(tmp_pa
     assert (result.returncode, result.stdout) == (1, "")
 
 
+@pytest.mark.parametrize(("family", "is_tried"), [("auto", False), ("hubert", True)])
+def test_transformers_is_served_only_once_a_speech_model_is_imported(tmp_path, family, is_tried):
+    file = tmp_path / f"transformers/models/{family}/modeling_{family}.py"
+    file.parent.mkdir(parents=True)
+    file.write_text("class ModelForCTC: pass")
+    (tmp_path / "transformers/__init__.py").touch()
+    result = run(tmp_path, "-c", f"import transformers.models.{family}.modeling_{family}")
+    assert ("alignloss.transformers.install() failed" in result.stderr) == is_tried
+
+
 @pytest.mark.parametrize(
     ("program", "is_told"),
     [

@@ -35,7 +35,7 @@ _FRONT_ENDS = {
 # A front end imports from these, so it must wait while any of their modules is half made.
 _LIBRARIES = {name.partition(".")[0] for name in _FRONT_ENDS}
 _LIBRARIES |= {"alignloss", "torchaudio", "monotonic_alignment_search"}
-_MODEL_FILE = re.compile(r"transformers\.models\.\w+\.modeling_")
+_MODEL_FILE = re.compile(r"transformers\.models\.(?!auto\.)\w+\.modeling_")
 # These import k2 only to learn whether they may use it.
 _PROBING_FOR_K2 = ("importlib", "lhotse", "nemo", "speechbrain", "transformers")
 
