@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import alignloss.torch as ours
@@ -30,11 +31,17 @@ def dropout_from_keys(x, p):
     return x * (dropout_mask(keys[units:].view(*x.shape[:3], 1), keys[:units], p).to(x) / (1 - p))
 
 
+class Watching(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        return operation(*args, **kwargs or {})
+
+
 def applied(how, function, *inputs):
     if how in ("reentrant", "checkpoint"):
         return checkpoint(function, *inputs, use_reentrant=how == "reentrant")
     contexts = {
         "plainly": contextlib.nullcontext(),
+        "watched": Watching(),
         "saving copies": torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x),
         "saving flat": torch.autograd.graph.saved_tensors_hooks(
             lambda x: (x.detach().flatten().tolist(), x.dtype, x.shape),
@@ -45,7 +52,9 @@ def applied(how, function, *inputs):
         return function(*inputs)
 
 
-WAYS = ("plainly",) * 7 + ("reentrant", "checkpoint") * 2 + ("saving copies", "saving flat")
+WAYS = (
+    ("plainly",) * 7 + ("reentrant", "checkpoint") * 2 + ("saving copies", "saving flat", "watched")
+)
 ACTIVATIONS = (
     *(torch.tanh, torch.tanh_, torch.relu, torch.relu_, torch.sigmoid, F.gelu, F.silu, F.mish),
     *(nn.SiLU(inplace=True), nn.LeakyReLU(0.2), nn.LeakyReLU(0.3, inplace=True)),
@@ -57,7 +66,7 @@ class Joiner(nn.Module):
         super().__init__()
         self.output = nn.Linear(UNITS, CLASSES, bias=draw.random() < 0.8)
         self.activation, self.dropout, self.keep = draw.choice(ACTIVATIONS), dropout, keep
-        self.p = draw.choice([0, 0, 0.3])
+        self.p = draw.choice([0, 0, 0, 0.3, 0.5])
         self.form = draw.choice(["sum"] * 4 + ["reversed", "expanded", "strided"])
         # A checkpoint may hold any run of the four steps.
         self.way = draw.choice(WAYS)
@@ -205,13 +214,14 @@ CHANGES = {
     "scripted log_softmax": SCRIPTS.normalise,
     "scripted": SCRIPTS.squash,
 }
-UNSEEN = {"data", "numpy", "dlpack", "other.data", "own data"}  # By autograd.
+UNSEEN = {"data", "numpy", "dlpack", "other.data", "own data", "DISTURB"}  # By autograd.
 READINGS = {
     "argmax": lambda x: x.argmax(-1),
     "list": lambda x: torch.tensor(x.tolist()),
     "text": lambda x: torch.tensor(float(f"{x[(0,) * x.dim()]:.4f}")),
     "pickle": lambda x: pickle.loads(pickle.dumps(x.detach())),
     "deepcopy": lambda x: copy.deepcopy(x.detach()),
+    "numbers": lambda x: torch.tensor([*x[(0,) * (x.dim() - 1)]]),
     "zeros": lambda x: torch.zeros_like(x) + x.new_ones(()),
     "strides": lambda x: torch.tensor([x.is_contiguous(), x.is_leaf, x.requires_grad]),
     "inference": torch.inference_mode()(lambda x: x[0].reshape(-1).softmax(0)),
@@ -412,7 +422,7 @@ class Program:
             self.story.append(step.__name__.upper())
             step()
         self.see(*self.losses)
-        self.differentiate()
+        applied(self.choose(["plainly"] * 7 + ["watched"]), self.differentiate)
         self.see(*self.logits)
         return self.seen
 

@@ -26,6 +26,7 @@ OWNERS = {
     "_dynamo_marked_constant": torch.compiler.assume_constant_result(lambda: 0),
     "_forward_pre_hooks": torch.nn.Module(),
     "_has_compatible_shallow_copy_type": torch.ops.aten,
+    "_mode_key": FAKE.fake_mode,
     "_op_dk": torch.ops.aten.add.Tensor,
     "_schema": torch.ops.aten.add.Tensor,
     "create_unbacked_symint": FAKE.fake_mode.shape_env,

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import pickle
 import subprocess
 import sys
 import warnings
@@ -526,3 +527,20 @@ def test_a_fused_step_on_the_shim(monkeypatch):
     stand_in_gpu.all_but(monkeypatch)
     assert_near(results(model), expected)
     assert fuse_status(model) == FuseStatus(1, 0)
+
+
+def test_a_fused_class_keeps_its_signature_and_takes_any_keywords():
+    class Local(nn.Module):
+        def forward(self, x, method=None, module=None):
+            return later(x, method, module)
+
+    before, model = inspect.getfullargspec(Local.forward), fuse(Local().eval())
+    later = lambda *arguments: arguments  # noqa: E731
+    assert model(1, method=2, module=3) == (1, 2, 3)
+    assert inspect.getfullargspec(Local.forward) == before
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_unfuse_lets_a_layer_that_was_pickled_be_scripted():
+    layer = pickle.loads(pickle.dumps(fuse(nn.Linear(4, 9))))
+    assert torch.jit.script(unfuse(layer))(torch.ones(4)).shape == (9,)

@@ -86,9 +86,10 @@ def on_a_gpu(x, p):
 
 @pytest.mark.parametrize("dropout", [F.dropout, on_a_gpu, lambda x, p: F.dropout(x, p, True, True)])
 @pytest.mark.parametrize("way", ["plainly", "reentrant", "checkpoint"])
-def test_dropout_stays_fused_and_keeps_its_mask_under_a_checkpoint(dropout, way):
+@pytest.mark.parametrize("p", [0.3, 0.5])  # The dispatcher leaves out the second, as a default.
+def test_dropout_stays_fused_and_keeps_its_mask_under_a_checkpoint(dropout, way, p):
     def step(model, dropout):
-        model.head.activation = lambda x: dropout(F.gelu(x), 0.3)
+        model.head.activation = lambda x: dropout(F.gelu(x), p)
         torch.manual_seed(1)
         return results(model, lambda x: x.loss_of(programs.applied(way, x.head, *x.sides())))
 
@@ -117,6 +118,40 @@ def test_a_checkpoint_inside_the_joiner_gets_pytorchs_mask_both_times(use_reentr
     fuse(model.head)
     assert_near(step(model), expected)
     assert "checkpoint" in fuse_status(model).needed_by
+
+
+@pytest.mark.parametrize("way", ["reentrant", "checkpoint"])
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_mode_that_sees_one_of_a_checkpoints_runs_leaves_both_the_same_mask(way, watched):
+    def step(model, dropout):
+        def run(name, function):
+            return programs.applied("watched" if name == watched else "plainly", function)
+
+        model.head.activation = lambda x: dropout(x.tanh(), 0.3)
+        torch.manual_seed(1)
+        loss = run(
+            "forward", lambda: model.loss_of(programs.applied(way, model.head, *model.sides()))
+        )
+        run("backward", loss.backward)
+        return loss, *(x.grad for x in model.parameters())
+
+    model = Transducer()
+    expected = step(copy.deepcopy(model), programs.dropout_from_keys)
+    fuse(model.head)
+    assert_near(step(model, F.dropout), expected)
+
+
+@pytest.mark.parametrize("way", ["reentrant", "checkpoint"])
+def test_a_checkpoint_around_the_head_of_a_fused_model_runs_unfused_and_says_so(way):
+    class Checkpointed(CtcModel):
+        def forward(self):
+            strided = self.sides()[0].transpose(0, 1).contiguous().transpose(0, 1)
+            return self.loss_of(programs.applied(way, self.head, strided))
+
+    model = Checkpointed()
+    expected = results(copy.deepcopy(model))
+    assert_near(results(fuse(model)), expected)
+    assert not fuse_status(model).fused and "checkpoint" in fuse_status(model).needed_by
 
 
 @both
@@ -177,6 +212,7 @@ class Subclass(torch.Tensor):
         *(lambda x: x.detach().view(torch.int32), lambda x: copy.copy(x.detach())),
         *(lambda x: x.detach().resize_(200)[:90], lambda x: x.detach().set_(torch.ones(3))),
         *(lambda x: x.unsqueeze_(0), lambda x: torch.empty(0).set_(x.detach()), lambda x: x[:0]),
+        lambda x: torch.tensor([x[0, t, 1] for t in range(5)]),
         *(lambda x: x.max(-1).indices, lambda x: torch.func.vmap(torch.sum)(x), lambda x: [*x][1]),
         *(lambda x: torch.func.grad(torch.sum)(x), lambda x: x.to_sparse().to_dense()),
     ],
@@ -257,6 +293,20 @@ def test_logits_that_have_been_read_keep_no_copy_of_the_weight_or_the_input(copi
     assert sizes() == {800, 400, 100}
     logits.argmax()
     assert sizes() == {100}
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+@pytest.mark.parametrize("use", [torch.clone, lambda x: x.log_softmax(-1)])
+def test_a_copy_of_a_few_logits_keeps_nothing_else(is_read, use):
+    logits = fuse(nn.Linear(8, 100))(torch.randn(1, 50, 8))
+    if is_read:
+        logits.argmax()
+    assert type(use(logits[0, 0].detach())) is torch.Tensor
+
+
+def test_a_joiners_few_nodes_are_not_put_off_in_evaluation():
+    joiner = fuse(Joiner(torch.tanh, 0, nn.Linear)).eval()
+    assert type(joiner(torch.ones(1, 2, 8), torch.ones(1, 2, 8))) is torch.Tensor
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])

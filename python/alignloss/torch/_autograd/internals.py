@@ -33,14 +33,24 @@ def _has_dual_level() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
+_is_transformed = _find("_C._are_functorch_transforms_active", _always)
+has_dispatch_mode: Callable[[], Any] = _find("_C._len_torch_dispatch_stack", _always)
 # Each says whether something must see every use of a tensor. In doubt, the fast routes stay closed.
-OBSERVERS: tuple[Callable[[], Any], ...] = (
-    _find("_C._are_functorch_transforms_active", _always),
-    _find("_C._len_torch_dispatch_stack", _always),
-    _has_dual_level,
-)
+OBSERVERS: tuple[Callable[[], Any], ...] = (_is_transformed, has_dispatch_mode, _has_dual_level)
 
 is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing", _find("jit.is_tracing"))
+
+_dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack")
+
+
+def is_traced() -> bool:
+    """By a tracer or a transform. A mode that only watches, such as a FLOP counter, is neither."""
+    if is_jit_tracing() or _is_transformed() or _has_dual_level():
+        return True
+    return bool(has_dispatch_mode()) and (
+        _dispatch_modes is None or any(hasattr(x, "_mode_key") for x in _dispatch_modes())
+    )
+
 
 # The current stream of a GPU, without building a `torch.cuda.Stream`.
 current_gpu: Callable[[], int] = _find("_C._cuda_getDevice", torch.cuda.current_device)
@@ -224,7 +234,7 @@ saving_hooks: Callable[[], Any] = (
 )
 
 
-def remove_hooks(module: torch.nn.Module, is_ours: Callable[[Any], bool]) -> None:
+def remove_pre_hooks(module: torch.nn.Module, is_ours: Callable[[Any], bool]) -> None:
     """Handles cannot do it, as a copy of the module has none."""
     hooks = module._forward_pre_hooks
     for key in [key for key, hook in hooks.items() if is_ours(hook)]:

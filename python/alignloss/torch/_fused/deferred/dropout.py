@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..transducer.dropout import draw_dropout_keys, dropout_mask
-from .catching import may_be_replayed_unfused
+from .catching import catcher_of, may_be_replayed_without
 from .forward import of_same_form
 from .meanings import Hidden, Mask, Noise
 from .places import Place, slices
+from .status import INNER_CHECKPOINT
 from .tensor import StandIn, also_in_place, aten, meaning_of, record, rule
 
 also_in_place(
@@ -41,7 +42,7 @@ def _empty_noise(operation: Any, x: StandIn, **options: Any) -> Any:
 
 
 @rule(aten.bernoulli.p)
-def _draw(_: Any, x: StandIn, kept_share: float, generator: Any = None) -> StandIn | None:
+def _draw(_: Any, x: StandIn, kept_share: float = 0.5, generator: Any = None) -> StandIn | None:
     found = meaning_of(x, Noise)
     if not found or found[0].mask or generator is not None:
         return None
@@ -91,8 +92,8 @@ def _mask(
 ) -> StandIn | None:
     if not 0 < kept_share < 1:
         return None
-    if may_be_replayed_unfused(hidden.call):  # That run would draw PyTorch's mask.
-        hidden.call.note_need("a checkpoint that holds its dropout but not its whole call")
+    if may_be_replayed_without(catcher_of(hidden.call)):  # That run would draw PyTorch's mask.
+        hidden.call.note_need(INNER_CHECKPOINT)
         return None
     encoded, predicted = hidden.sides
     keys, units = draw_dropout_keys(encoded, predicted), encoded.shape[2]

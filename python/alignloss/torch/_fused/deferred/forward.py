@@ -7,6 +7,7 @@ Otherwise a checkpoint's second run could draw another dropout mask than its fir
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,6 +61,16 @@ def copied(
     return record(compute, [x], meaning, place, like=x, shape=shape, dtype=options.get("dtype"))
 
 
+def _logits_to_put_off(x: Any) -> tuple[Logits, Place] | None:
+    """Not those that have been computed, nor a few that would keep the weight's copy alive."""
+    found = meaning_of(x, Logits)
+    if not found or not (factors := found[0].product.factors):
+        return None
+    rows = [len(axis) for axis in found[1].box[:-1]]
+    is_few = not x.requires_grad and math.prod(rows) <= factors.weight.shape[1] < factors.rows
+    return None if is_few else found
+
+
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     return torch.promote_types(wide, narrow) == wide
 
@@ -67,7 +78,7 @@ def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
 @rule(aten.clone.default, aten._to_copy.default)
 def _copy(operation: Any, x: StandIn, **options: Any) -> StandIn | None:
     dtype = options.get("dtype") or x.dtype
-    if logits := meaning_of(x, Logits):
+    if logits := _logits_to_put_off(x):
         return copied(operation, x, options, *logits) if holds(dtype, x.dtype) else None
     if not (found := meaning_of(x, Hidden, even_if_stale=True)):
         return None
@@ -76,7 +87,10 @@ def _copy(operation: Any, x: StandIn, **options: Any) -> StandIn | None:
         if hidden.is_cast or not hidden.is_ready:
             return None
         hidden = hidden._replace(is_cast=True)
-    return copied(operation, x, options, hidden, place)
+    copy = copied(operation, x, options, hidden, place)
+    if copy is not None and x.memory.content.value is not None:
+        copy.values_for("")  # Otherwise a small copy would keep all of its source.
+    return copy
 
 
 @rule(aten.addmm.default)
@@ -144,7 +158,7 @@ def _layer(
     call, shape = hidden.call, list(x.shape)
     shape[dim] = len(weight)
     own_weight, own_bias = weight.clone(), None if bias is None else bias.clone()
-    product = Product(Factors(hidden, own_weight, call.may_train(given)))
+    product = Product(Factors(hidden, own_weight, call.may_train(given), x.numel() // units))
 
     def compute(real: Tensor) -> Tensor:
         product.factors = None
@@ -181,7 +195,7 @@ def _bias(operation: Any, x: Any, bias: Any, alpha: float = 1) -> StandIn | None
 
 @rule(aten._log_softmax.default)
 def _log_softmax(operation: Any, x: StandIn, dim: int, widens: bool) -> StandIn | None:
-    found = meaning_of(x, Logits)
+    found = _logits_to_put_off(x)
     if not found or not -x.dim() <= dim < x.dim() or not found[1].is_axis(dim, -1):
         return None
     logits, place = found
@@ -201,7 +215,7 @@ def _join_classes(operation: Any, parts: Sequence[Any], dim: int = 0) -> StandIn
     """Puts a TDT model's tokens and durations together again."""
     if len(parts) != 2 or not -parts[0].dim() <= dim < parts[0].dim():
         return None
-    first, second = (meaning_of(x, Logits) for x in parts)
+    first, second = (_logits_to_put_off(x) for x in parts)
     # Only in one content do the rows have the same constant.
     if not (first and second and parts[0].memory is parts[1].memory):
         return None

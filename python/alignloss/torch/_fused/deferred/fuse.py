@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -17,7 +18,7 @@ from torch import Tensor
 from ..._autograd import internals
 from ..._core.errors import ArgumentError
 from . import status
-from .catching import Catcher, head_input, head_size, is_observed
+from .catching import Catcher, head_input, head_size
 from .status import STATUSES, FuseStatus
 from .tensor import watch_data_assignments
 
@@ -27,6 +28,7 @@ Method = Callable[..., Any]
 # The one switch: an attribute that `fuse` makes True and `unfuse` False. Without it, a module is
 # fused only by a toolkit's `install`. As a bool, it needs nothing of ours in a copy or a pickle.
 _SWITCH = "_is_fused_by_alignloss"
+_EVENT = "alignloss.fuse"
 _LAYERS = (torch.nn.Linear, torch.nn.Conv1d)
 
 
@@ -70,7 +72,7 @@ def fuse(module: Module) -> Module:
             owner.forward = _switchable(owner.forward, _run_as_asked)
     else:
         watch_data_assignments()
-        internals.remove_hooks(target, lambda hook: isinstance(hook, _Hook))
+        internals.remove_pre_hooks(target, _is_our_hook)
         target.register_forward_pre_hook(_Hook())
     vars(target)[_SWITCH] = True
     _warn_if_bypassed(target)
@@ -88,7 +90,7 @@ def unfuse(module: Module) -> Module:
     """
     for part in module.modules():
         vars(part)[_SWITCH] = False
-        internals.remove_hooks(part, lambda hook: isinstance(hook, _Hook))
+        internals.remove_pre_hooks(part, _is_our_hook)
     return module
 
 
@@ -114,7 +116,7 @@ def fuse_status(model: torch.nn.Module) -> FuseStatus:
 def fused_method(method: Method) -> Method:
     """A joiner's method as it is after `fuse`, for a toolkit's `install` to put in its class."""
 
-    def run(method: Method, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    def run(method: Method, module: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
         if getattr(module, _SWITCH, None) is False or not _begin(module, is_head=False):
             return method(module, *arguments, **keywords)
         catcher = Catcher(module, None, sums=True, always=True)
@@ -126,7 +128,7 @@ def fused_method(method: Method) -> Method:
 def fused_head(method: Method, head_of: Callable[..., torch.nn.Module | None]) -> Method:
     """The same for a method that runs a CTC head. `head_of` takes its arguments, and names that."""
 
-    def run(method: Method, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    def run(method: Method, module: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
         head = head_of(module, *arguments, **keywords)
         if head is None or getattr(module, _SWITCH, None) is False:
             return method(module, *arguments, **keywords)
@@ -142,7 +144,9 @@ def fused_head(method: Method, head_of: Callable[..., torch.nn.Module | None]) -
     return _switchable(method, run)
 
 
-def _run_as_asked(method: Method, module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+def _run_as_asked(
+    method: Method, module: torch.nn.Module, /, *arguments: Any, **keywords: Any
+) -> Any:
     """The `forward` of a class that `fuse` has met. Its other instances are left alone."""
     if not getattr(module, _SWITCH, None):
         return method(module, *arguments, **keywords)
@@ -167,13 +171,18 @@ class _Hook:
         if not _begin(layer, is_head=True):
             return None
         with status.expecting_a_call(layer):
-            return tuple(head_input(layer, x, layer, always=False) for x in inputs)
+            return tuple(head_input(layer, x, layer, None) for x in inputs)
 
     def __deepcopy__(self, memo: Any) -> _Hook:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (sys.audit, "alignloss.fuse")
+        return functools.partial, (sys.audit, _EVENT)
+
+
+def _is_our_hook(hook: Any) -> bool:
+    is_unpickled = isinstance(hook, functools.partial) and hook.args == (_EVENT,)
+    return is_unpickled or isinstance(hook, _Hook)
 
 
 def _switchable(method: Method, run: Method) -> Method:
@@ -183,16 +192,22 @@ def _switchable(method: Method, run: Method) -> Method:
     So the wrapper gets the method's, and a scripted module is simply unfused.
     """
 
-    def call(module: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    def call(module: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
         return run(method, module, *arguments, **keywords)
 
     watch_data_assignments()
     source = inspect.unwrap(method)
     names = getattr(source, "__globals__", {})
     if "<locals>" in getattr(source, "__qualname__", ""):  # Else a copy would only pin them.
-        names = {**names, **inspect.getclosurevars(source).nonlocals}
-    wrapper = types.FunctionType(call.__code__, names, closure=call.__closure__)
-    vars(functools.update_wrapper(wrapper, method))["obeys_fuse"] = True
+        names = dict(names)
+        for name, cell in zip(source.__code__.co_freevars, source.__closure__ or ()):
+            with contextlib.suppress(ValueError):  # It has not been assigned yet.
+                names[name] = cell.cell_contents
+    # The compiler limits how often it compiles one code object, so each wrapper has its own.
+    code = call.__code__.replace(co_name=getattr(source, "__name__", "call"))
+    wrapper = types.FunctionType(code, names, closure=call.__closure__)
+    functools.update_wrapper(wrapper, method)
+    vars(wrapper).update(obeys_fuse=True, __signature__=inspect.signature(method))
     return wrapper
 
 
@@ -202,10 +217,13 @@ def _begin(module: torch.nn.Module, is_head: bool) -> bool:
     if torch.compiler.is_compiling():
         return _refuse_while_compiling(owner, is_head, module.training)
     STATUSES.setdefault(module, FuseStatus())
-    if is_observed():
-        status.note_outcome(owner, is_head, "a tracer, a transform or a dispatch mode runs it")
+    if internals.is_traced():
+        status.note_outcome(owner, is_head, "a tracer or a transform runs it")
         return False
-    status.note_outcome(owner, is_head, status.NOTHING_CAUGHT)
+    is_watched = internals.has_dispatch_mode()
+    status.note_outcome(
+        owner, is_head, "a dispatch mode runs it" if is_watched else status.NOTHING_CAUGHT
+    )
     return True
 
 

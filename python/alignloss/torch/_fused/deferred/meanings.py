@@ -84,6 +84,7 @@ class Factors(NamedTuple):
     hidden: Hidden
     weight: Tensor  # A copy, as an optimiser or FSDP may change or free the weight.
     is_weight_wanted: bool
+    rows: int
 
 
 @dataclasses.dataclass(eq=False)

@@ -14,6 +14,7 @@ import torch
 from ...._warnings import warn_once
 
 NARROW_HEAD = "it has no more classes than inputs, so fusing would gain nothing"
+INNER_CHECKPOINT = "a checkpoint around only a part of its call"
 NOTHING_CAUGHT = (
     "it has no step that can be fused. A joiner must add its two sides, and then apply an "
     "activation and one linear layer. A CTC head must be a linear layer on a batch of sequences, "

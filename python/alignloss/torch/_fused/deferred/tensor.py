@@ -249,7 +249,8 @@ def _view(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     skeleton = content.skeleton(base.dtype).as_strided(*Geometry.of(base))
     result = tried(skeleton, *args[1:], **kwargs)
     views = [result] if isinstance(result, Tensor) else result
-    if any(x.dtype != base.dtype or x.is_neg() for x in views):
+    # `torch.tensor([a, b])` reads a list's single numbers with no operation.
+    if any(x.dtype != base.dtype or x.is_neg() or x.numel() == 1 for x in views):
         return None
     views = [base.view_at(Geometry.of(x)) for x in views]
     return views[0] if isinstance(result, Tensor) else views
