@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import ctypes
 import functools
+import os
+import select
 import threading
 import warnings
 
-from . import _binding, _frameworks, _libraries
+from . import _binding, _frameworks, _libraries, _report
 
 with _frameworks.required("mxnet"):
     import mxnet as mx
@@ -98,4 +102,25 @@ def _hook() -> ctypes.CDLL:
     # On a CPU build, even asking for the stock GPU function crashes.
     if _mxnet_has_cuda() and _serves_gpus(hook):
         hook.alignloss_mxnet_register_gpu()
+    if _report.IS_ON:
+        _report_first_runs(hook)
     return hook
+
+
+def _report_first_runs(hook: ctypes.CDLL) -> None:
+    """For `alignloss run`. The operator runs on MXNet's own threads, with no Python around it."""
+    (runs, listener), reading = os.pipe(), threading.Lock()
+    os.set_blocking(runs, False)
+    hook.alignloss_mxnet_set_listener(listener)
+
+    def report() -> None:
+        with reading, contextlib.suppress(BlockingIOError):
+            for is_gpu in os.read(runs, 256):
+                _report.took_over("MXNet's CTCLoss", "gpu" if is_gpu else "cpu", _report.NO_FUSING)
+
+    def listen() -> None:
+        while select.select([runs], [], []):
+            report()
+
+    threading.Thread(target=listen, daemon=True).start()
+    atexit.register(report)

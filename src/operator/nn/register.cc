@@ -1,4 +1,6 @@
 // Puts our compute functions in place of the stock operator's, inside the stock MXNet library.
+#include <unistd.h>
+
 #include <atomic>
 #include <cstdio>
 
@@ -22,6 +24,15 @@ namespace {
 constexpr int kAboveStockPriority = 11;
 
 std::atomic<bool> is_installed{false}, has_fallen_through{false};
+std::atomic<int> listener{-1};
+std::atomic<bool> has_run_on[2]{};  // The CPU, and a GPU.
+
+// Through a pipe, as calling Python from the engine could deadlock with a fork that holds the GIL.
+void tell_of_first_run(bool is_gpu) {
+  if (listener >= 0 && !has_run_on[is_gpu].exchange(true)) {
+    has_run_on[is_gpu] = write(listener, &is_gpu, 1) == 1;
+  }
+}
 
 // False if our backend cannot run on this device, which shows before any output is written.
 template <typename... Arguments>
@@ -64,8 +75,13 @@ void drop_hidden_head_gradient() {
 void replace(const char* op_name, const char* attribute, Compute* ours) {
   const nnvm::Op* op = nnvm::Op::Get(op_name);
   const mxnet::FCompute stock = nnvm::Op::GetAttr<mxnet::FCompute>(attribute)[op];
+  const bool is_gpu = std::string(attribute) == "FCompute<gpu>";
   const mxnet::FCompute either = [=](const auto&... arguments) {
-    if (!is_installed || !try_running(ours, arguments...)) stock(arguments...);
+    if (is_installed && try_running(ours, arguments...)) {
+      tell_of_first_run(is_gpu);
+    } else {
+      stock(arguments...);
+    }
   };
   set_compute_attribute(const_cast<nnvm::Op*>(op), attribute, either, kAboveStockPriority);
 }
@@ -79,6 +95,11 @@ extern "C" ALIGNLOSS_API void alignloss_mxnet_register_cpu() {
 
 extern "C" ALIGNLOSS_API void alignloss_mxnet_set_installed(int installed) {
   is_installed = installed;
+}
+
+// The operator's first run on the CPU writes a 0 to this file, and its first on a GPU a 1.
+extern "C" ALIGNLOSS_API void alignloss_mxnet_set_listener(int descriptor) {
+  listener = descriptor;
 }
 
 }  // namespace alignloss::mx
