@@ -56,17 +56,21 @@ def test_a_step_waits_four_times_at_most_and_uploads_once(monkeypatch, make, is_
 
 
 @pytest.mark.parametrize("kept_rows", [100, 1000, 10_000])
-def test_each_further_group_of_samples_waits_five_times_at_most(monkeypatch, kept_rows):
+def test_each_group_of_samples_waits_six_times_at_most(monkeypatch, kept_rows):
     step = sharp(6)
     expected = both_passes(step)
     stand_in_gpu.all_but(monkeypatch)
     monkeypatch.setattr(Batch, "_kept_rows", lambda *_: kept_rows)
     with (
         mock.patch.object(Joiner, "settle", autospec=True, side_effect=Joiner.settle) as settle,
+        # It reads a list, which no mode sees.
+        mock.patch.object(
+            HiddenLayer, "starts", autospec=True, side_effect=HiddenLayer.starts
+        ) as starts,
         stand_in_gpu.counted() as counts,
     ):
         results = both_passes(step, may_differ=True)
-    assert counts["waits"] <= 2 + 5 * settle.call_count
+    assert counts["waits"] + starts.call_count <= 3 + 6 * settle.call_count
     assert_near(results, expected)
 
 

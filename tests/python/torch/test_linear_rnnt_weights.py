@@ -105,6 +105,19 @@ def test_only_unequal_weights_in_a_shared_sum_multiply_again(monkeypatch, produc
     assert sum(rows) == NODES + again
 
 
+@pytest.mark.parametrize("index", range(4))
+@pytest.mark.parametrize("is_only_one_made", [False, True])
+def test_just_one_gradient_is_asked_for(monkeypatch, is_only_one_made, index):
+    """An exported program makes all that were wanted when it was stored."""
+    limit_memory(monkeypatch, torch.float32, products=2)
+    step, weights = transducer(FRAMES, LABELS, CLASSES, WIDTH), WEIGHTS["by length"]
+    wanted, whole = [i == index for i in range(4)], Batch(inputs_of(step))
+    losses, totals = whole.forward(wanted if is_only_one_made else [True] * 4, may_differ=True)
+    gradient = whole.backward(wanted, torch.tensor(weights), totals)[index]
+    expected = weighted(step, step.unfused, weights)
+    assert_near((losses, gradient), (expected[0], expected[1 + index]))
+
+
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 def test_a_reduction_is_only_a_hint_to_the_passes(reduction):
     step = transducer(FRAMES, LABELS, CLASSES, WIDTH)

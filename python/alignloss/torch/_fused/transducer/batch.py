@@ -89,17 +89,12 @@ class Batch:
         self, wanted: Sequence[bool], weights: Tensor, totals: Totals, are_equal: bool = False
     ) -> list[Tensor | None]:
         """From `forward`'s totals. Unless the weights `are_equal`, it may wait for a GPU."""
-        sharing = weights[len(totals.gains) :]
-        of_shared = sharing[:1].sum()
-        if (
-            not are_equal
-            and len(totals.shared)
-            and len(sharing) > 1
-            and (sharing != of_shared).any()
-        ):
-            again = self.forward(
-                [False, False, *wanted[2:]], weights=weights, first=len(totals.gains)
-            )[1]
+        first = len(totals.gains)
+        of_shared = weights[first : first + 1].sum()
+        is_in_doubt = not are_equal and len(totals.shared) and len(weights) > first + 1
+        if is_in_doubt and any(wanted[2:]) and (weights[first:] != of_shared).any():
+            has_weight = len(totals.shared) > len(self._inputs.weight)
+            _, again = self.forward([False, False, has_weight, True], weights=weights, first=first)
             totals, of_shared = totals._replace(shared=again.shared), weights.new_ones(())
         return totals.weigh(self._inputs, wanted, weights, of_shared)
 
