@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import importlib.util
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from alignloss.torch import k2
 
 Loss = Callable[[], Tensor]
 FUSED, PRUNED = "`linear_rnnt_loss`", "Pruned recipe"
+WEIGHTED = "`linear_rnnt_loss`, weighted"  # As a toolkit calls it, for each sample's loss.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Size:
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """The blank is class 0. The first loss is the peer, if installed, and the last is ours."""
+    """The blank is class 0. The first loss is the peer, if installed, and ours are last."""
 
     inputs: tuple[Tensor, ...]
     losses: dict[str, Loss]
@@ -101,16 +103,19 @@ def joined(
             join, encoded, predicted, targets, frames, counts, **options
         ),
         PRUNED: pruned,
-        FUSED: lambda: alignloss.torch.linear_rnnt_loss(
-            *(encoded, predicted, weight, bias, targets, frames, counts),
-            activation=activation,
-            dropout=dropout,
-            **options,
-        ),
+        **fused(inputs, labels, activation=activation, dropout=dropout, blank=0),
     }
     rows = encoded.shape[:2].numel() * predicted.shape[1]
     nodes = int((frames * (counts + 1)).sum())
     return Model(inputs, losses, None if dropout else unfused, rows * len(weight) * 4, nodes)
+
+
+def fused(inputs: Sequence[Tensor], labels: Sequence[Tensor], **options: Any) -> dict[str, Loss]:
+    loss = functools.partial(alignloss.torch.linear_rnnt_loss, *inputs, *labels, **options)
+    return {
+        FUSED: lambda: loss(reduction="sum"),
+        WEIGHTED: lambda: (loss(reduction="none") / labels[2].clamp(min=1)).mean(),
+    }
 
 
 def ctc(size: Size, device: torch.device) -> Model:

@@ -55,6 +55,8 @@ LAYER_CASES = [_with_layer(case, 1031) for case in (CASES[1], CASES[2], CASES[4]
 def prepare(device: str, case: Case) -> Step:
     case = _with_layer(case, case.logits.shape[-1]) if case is TIMED else case
     assert isinstance(case, LayerCase)
+    # NVIDIA's images switch TF32 on, whose rounding would pass for a fault of ours.
+    torch.set_float32_matmul_precision("highest")
     inputs = [torch.tensor(x, device=device, requires_grad=True) for x in case.inputs]
     arguments = (*inputs, *map(torch.tensor, case.labels))
     loss_of: Callable[..., torch.Tensor] = alignloss.torch.linear_ctc_loss
