@@ -15,7 +15,7 @@ from batches import LARGE_SHAPES, SMALL_SHAPES
 from results import Record, load
 
 PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
-FUSED = "`linear_rnnt_loss`"
+FUSED, WEIGHTED = "`linear_rnnt_loss`", "`linear_rnnt_loss`, weighted"
 # A record's key, or a function of the record.
 Column = str | Callable[[Record], Any]
 
@@ -90,6 +90,10 @@ def step_tables() -> dict[str, str]:
     def name(record: Record) -> str:
         return f"{record['case']}, {record['model']}"
 
+    def error_of_sum(record: Record) -> Any:
+        (summed,) = where(made_up, case=record["case"], model=record["model"], step=FUSED)
+        return summed["gradient_error"]
+
     return {
         "whole-steps": listing(
             load("toolkits"),
@@ -102,7 +106,9 @@ def step_tables() -> dict[str, str]:
         ),
         "toolkit-joiners": listing(
             load("toolkit-joiners"),
-            {"Toolkit": "toolkit", "ms": "ms"} | memory | {"As a share of the logits": "of_logits"},
+            {"Toolkit": "toolkit", "ms": "ms", "Products": "products"}
+            | memory
+            | {"As a share of the logits": "of_logits"},
         ),
         "parakeet": listing(
             where(steps, case="parakeet"),
@@ -121,14 +127,22 @@ def step_tables() -> dict[str, str]:
         "joiner-times": grid("Milliseconds", transducers, name, "step", "ms"),
         "joiner-memory": grid("MiB", transducers, "case", "step", "mib"),
         "fused": listing(
-            where(made_up, step=FUSED),
+            where(made_up, step=WEIGHTED),
             {
                 "Model": name,
                 "Times faster": lambda x: None if x["case"] == "long" else x["times_faster"],
             }
             | {"Products": "products", "Memory, as a share of the logits": "of_logits"}
             | skipped
-            | {"Gradient error": "gradient_error"},
+            | {"Gradient error": error_of_sum},
+        ),
+        "precision": listing(
+            load("precision"),
+            {"Products in": "dtype", "Nodes with a gradient": lambda x: f"{x['used']:.1%}"}
+            | {"Gradient error": "error", "The same, unfused": "unfused_error"},
+        ),
+        "precision-training": grid(
+            "Loss for each label", load("precision-training"), "step", "steps", "loss"
         ),
         "ctc-steps": listing(
             [x for x in made_up if not x["products"]],

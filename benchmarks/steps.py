@@ -34,7 +34,7 @@ CTC = {
 }
 TRAINED = {"digits": trained_models.digits, "parakeet": trained_models.parakeet}
 GROUPS = {"transducers": [*TRANSDUCERS, "long"], "ctc": list(CTC)}
-PRODUCT = "One product"
+PRODUCT, OURS = "One product", (models.FUSED, models.WEIGHTED)
 
 
 def step(model: Model, loss: Loss) -> tuple[Tensor, ...]:
@@ -60,15 +60,14 @@ def shares_skipped(model: Model, loss: Loss) -> tuple[float, float]:
     return 1 - sum(rows) / model.nodes, 1 - used / model.nodes
 
 
-def product(model: Model) -> Callable[[], object]:
-    """One product over all unpadded nodes, in pieces whose memory is at hand."""
-    weight = next(x for x in model.inputs if x.dim() == 2).detach()
-    hidden = torch.randn(min(model.nodes, 8192), weight.shape[1]).to(weight)
+def product(weight: Tensor, nodes: int) -> Callable[[], object]:
+    """One product over so many nodes, in pieces whose memory is at hand."""
+    hidden = torch.randn(min(nodes, 8192), weight.shape[1]).to(weight)
     logits = hidden @ weight.T
 
     def multiply() -> object:
-        for start in range(0, model.nodes, len(hidden)):
-            rows = min(model.nodes - start, len(hidden))
+        for start in range(0, nodes, len(hidden)):
+            rows = min(nodes - start, len(hidden))
             torch.mm(hidden[:rows], weight.T, out=logits[:rows])
         return logits[0, 0].item()  # This waits for a GPU.
 
@@ -80,21 +79,26 @@ def times(model: Model, rounds: int) -> dict[str, float]:
     ways: dict[str, Callable[[], object]] = {
         name: functools.partial(step, model, loss) for name, loss in model.losses.items()
     }
-    ways |= {PRODUCT: product(model)} if model.nodes else {}
+    if model.nodes:
+        weight = next(x for x in model.inputs if x.dim() == 2).detach()
+        if torch.is_autocast_enabled(weight.device.type):
+            weight = weight.to(torch.get_autocast_dtype(weight.device.type))
+        ways[PRODUCT] = product(weight, model.nodes)
     return best_milliseconds(ways, 0.3 * rounds, rounds)
 
 
 def compare(results: Results, title: dict[str, str], model: Model, rounds: int) -> None:
     ms = times(model, rounds)
+    is_rounded = torch.is_autocast_enabled(model.inputs[0].device.type)
     exact = step(model, model.losses[model.exact]) if model.exact else None
     for name, loss in model.losses.items():
         growth = watch_memory(model.inputs[0].device)
         gradients = step(model, loss)
         grown, error = growth(), None
-        if exact and name not in (model.exact, models.PRUNED):
+        if exact and not is_rounded and name not in (model.exact, models.PRUNED, models.WEIGHTED):
             error = max(float((x - y).norm() / y.norm()) for x, y in zip(gradients, exact))
             assert error < 2e-5 or not name.startswith("`linear_"), f"{name} is off by {error}"
-        skipped = shares_skipped(model, loss) if name == models.FUSED else (None, None)
+        skipped = shares_skipped(model, loss) if name in OURS else (None, None)
         results.add(
             ms=ms[name],
             times_faster=next(iter(ms.values())) / ms[name],
@@ -123,7 +127,7 @@ def cases(name: str, device: torch.device, scale: int) -> Iterator[tuple[str, st
         yield "sharp", str(size), models.transducer(size, True, device)
     else:  # For its memory. The other ways would take a minute.
         model = models.transducer(size, False, device)
-        ours = {models.FUSED: model.losses[models.FUSED]}
+        ours = {name: model.losses[name] for name in OURS}
         yield "untrained", str(size), dataclasses.replace(model, losses=ours)
 
 
@@ -135,13 +139,18 @@ def main() -> None:
     parser.add_argument("--scale", type=int, default=1, help="multiplies the batch sizes")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--autocast", choices=["bfloat16", "float16"])
     options = parser.parse_args()
     torch.set_flush_denormal(True)  # A sharp model's tiny gradients would slow the peers' products.
     torch.set_num_threads(options.threads)
-    results = Results("steps")
+    results = Results(f"{options.autocast}-steps" if options.autocast else "steps")
+    dtype = getattr(torch, options.autocast or "bfloat16")
     for name in (name for group in options.cases for name in GROUPS.get(group, [group])):
         for state, size, model in cases(name, options.device, options.scale):
-            compare(results, {"case": name, "model": state, "size": size}, model, options.rounds)
+            with torch.autocast(options.device.type, dtype, bool(options.autocast), False):
+                compare(
+                    results, {"case": name, "model": state, "size": size}, model, options.rounds
+                )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How far each toolkit's own joiner and loss raise the peak memory after its `install()`."""
+"""The time and memory of each toolkit's own joiner and loss, after its `install()`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import alignloss.torch
+import steps
 from memory import watch_memory
 from results import Results
 from timing import best_milliseconds
@@ -73,14 +74,21 @@ def measure(module: torch.nn.Module, loss_of: Callable[..., Tensor]) -> dict[str
     def step() -> None:
         loss_of(*sides, *labels).backward()
 
-    ms = best_milliseconds({"": step}, 0)[""]
+    product = steps.product(torch.randn(C, H), N * T * (U + 1))
+    ms, product_ms = best_milliseconds({"step": step, "product": product}, 0).values()
     growth = watch_memory(torch.device("cpu"))
     step()
     assert not alignloss.torch.fuse_status(module).computed
-    return {"ms": ms, "mib": growth() / 2**20, "of_logits": growth() / (4 * N * T * (U + 1) * C)}
+    return {
+        "ms": ms,
+        "products": ms / product_ms,
+        "mib": growth() / 2**20,
+        "of_logits": growth() / (4 * N * T * (U + 1) * C),
+    }
 
 
 def main() -> None:
+    torch.set_num_threads(2)
     results = Results("toolkit-joiners")
     makers = {
         "NeMo": nemo,

@@ -48,16 +48,7 @@ def parakeet(device: torch.device) -> tuple[str, Model]:
 
     losses = {
         "Joiner + `tdt_loss`": unfused,
-        models.FUSED: lambda: alignloss.torch.linear_rnnt_loss(
-            encoded,
-            predicted,
-            weight,
-            bias,
-            *labels,
-            activation="relu",
-            dropout=_DROPOUT,
-            **options,
-        ),
+        **models.fused(inputs, labels, activation="relu", dropout=_DROPOUT, **options),
     }
     (samples, longest, width), positions = encoded.shape, predicted.shape[1]
     size = models.Size(samples, longest, positions - 1, width, len(weight), "relu", _DROPOUT)
