@@ -32,7 +32,7 @@ FRAMEWORKS = {
     "torch": [
         *("torch==2.13.0", "numpy>=2", "matplotlib", "scipy", "soundfile"),
         *("transformers", "accelerate", KERAS, "monotonic-alignment-search"),
-        *("av", "langcodes", "librosa", "num2words", "praatio", "pysubs2"),
+        *("av", "chardet", "langcodes", "librosa", "num2words", "praatio", "pysubs2"),
     ],
     "jax": ["jax==0.10.2", "optax==0.2.9", "flatbuffers", KERAS],
     "tensorflow": ["tensorflow==2.22.0"],
@@ -255,7 +255,8 @@ def toolkits(session: nox.Session) -> None:
     """The real classes and trainers of torchaudio, and of each toolkit that has a package."""
     install_toolkits(session)
     more = ("funasr==1.4.16", "matcha-tts==0.0.7.2", "piper-tts==1.8.0", "onnxruntime")
-    session.install("--no-deps", "--no-compile", *more)
+    session.install("--no-deps", "--no-compile", *more, "whisperx==3.8.6")
+    session.install("nltk")
     session.run("pytest", "tests/python/toolkits", *session.posargs)
     if not session.posargs:
         old = str(Path(session.create_tmp()).resolve())
