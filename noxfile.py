@@ -321,6 +321,7 @@ def bench_steps(session: nox.Session) -> None:
     session.run("python", "benchmarks/steps.py", *session.posargs)
     if not session.posargs:
         session.run("python", "benchmarks/learning.py")
+        session.run("python", "benchmarks/precision.py")
         session.run("python", "benchmarks/tdt.py")
         session.run("python", "benchmarks/lattice_picture.py", "build/benchmarks/lattice.png")
 

@@ -145,9 +145,11 @@ def test_install_leaves_a_gpu_that_we_cannot_serve_to_the_original(to_device, mo
 
 
 @pytest.mark.parametrize("places", PLACES[1:])
-@pytest.mark.parametrize("route", ["compiled", "operator"])
+@pytest.mark.parametrize("route", ["compiled", "direct", "operator"])
 def test_a_capture_refuses_integers_that_could_be_refilled(to_device, monkeypatch, route, places):
     monkeypatch.setattr(integers, "is_capturing", lambda: True)
+    if route == "direct":
+        monkeypatch.setattr(routes.host, "describe", lambda *_: None)
     if route == "operator":
         monkeypatch.setattr(routes.host, "are_plain", lambda *_: False)
     for kind in KINDS:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._binding import GATHER, LATTICE, SCATTER
-from .._core import arguments
+from .._core import arguments, integers
 from .._core.problem import new_gradient
 from .loss_operators import Operators
 
@@ -24,6 +24,8 @@ class DirectCall:
         labels: arguments.GivenLabels,
         options: dict[str, Any],
     ) -> None:
+        if scores.is_cuda:  # Now, while a tensor of lengths can be told from a list.
+            integers.refuse_capture_of(labels)
         frames, counts = map(arguments.as_plain_lengths, labels[1:])
         self._labels = (arguments.own(labels[0]), frames, counts)
         self.score_type, self.score_shape = scores.dtype, scores.shape
