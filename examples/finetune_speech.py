@@ -17,14 +17,14 @@ import transformers
 import alignloss.torch
 import alignloss.transformers
 from alignloss._speech.audio import read_audio
-from alignloss._speech.transcript import read_text
+from alignloss._speech.text import read_text
 
 PARAKEET = "nvidia/parakeet-tdt-0.6b-v3"
 SAMPLE_RATE = 16_000
 
 
 def finetune(audio_path: Path, transcript_path: Path, steps: int, name: str = PARAKEET) -> None:
-    audio = read_audio(audio_path, SAMPLE_RATE)
+    audio = read_audio(audio_path, SAMPLE_RATE).samples
     if not (text := " ".join(read_text(transcript_path).split())):
         raise ValueError("the transcript has no words")
 

@@ -1,5 +1,6 @@
 """Recordings in the forms that people have, and `alignloss align` as they run it."""
 
+import functools
 import io
 import json
 import sys
@@ -12,10 +13,21 @@ import soundfile
 
 import conformance
 from alignloss import __main__
+from alignloss.speech import Aligner
 
 RECORDING = conformance.FIXTURES / "young_man.wav"
 SAMPLES = soundfile.read(RECORDING, dtype="float32")[0]
 TEXT = "He was not an ill-disposed young man."
+
+
+@functools.cache
+def default_aligner():
+    """Its model is loaded once, and hears each recording once."""
+    aligner = Aligner()
+    listen = aligner._model.frames_of
+    remembered = functools.cache(lambda data: listen(np.frombuffer(data, np.float32).copy()))
+    aligner._model.frames_of = lambda samples: remembered(samples.tobytes())
+    return aligner
 
 
 def encoded(samples, container, codec, rate=16_000, options=None, is_variable=False):
@@ -28,6 +40,20 @@ def encoded(samples, container, codec, rate=16_000, options=None, is_variable=Fa
         frame = av.AudioFrame.from_ndarray(np.float32(samples)[None], "flt", "mono")
         frame.rate, frame.pts = 16_000, 0
         output.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+def with_tracks(**tracks):
+    """A Matroska file's bytes, with these samples under these languages' tags."""
+    file = io.BytesIO()
+    with av.open(file, "w", "matroska") as output:
+        streams = [output.add_stream("flac", 16_000, layout="mono") for _ in tracks]
+        for stream, language in zip(streams, tracks):
+            stream.metadata["language"] = language
+        for stream, samples in zip(streams, tracks.values()):
+            frame = av.AudioFrame.from_ndarray(np.float32(samples)[None].copy(), "flt", "mono")
+            frame.rate, frame.pts = 16_000, 0
+            output.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()
 
 

@@ -1,4 +1,4 @@
-"""`alignloss align`: the time of each word of a transcript in a recording."""
+"""Behind `alignloss align` and `alignloss.speech`: when each word of a transcript is spoken."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import argparse
 from pathlib import Path
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
-FORMATS = ("json", "vtt", "srt", "ctm", "textgrid")
+FORMATS = ("json", "jsonl", "vtt", "srt", "ctm", "textgrid")
+ENDINGS_IN_WORDS = ".json, .jsonl, .vtt, .srt, .ctm or .TextGrid"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "A * on its own stands for speech that the text leaves out",
     )
     parser.add_argument(
-        "output", type=Path, help="a .json, .vtt, .srt, .ctm or .TextGrid file, or a folder"
+        "output",
+        type=Path,
+        help=f"a {ENDINGS_IN_WORDS} file. For a folder of recordings, a folder or one .jsonl file",
     )
     parser.add_argument(
         "--model",
@@ -29,8 +32,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--language",
         metavar="CODE",
-        help="the recording's language, such as de, for spelling numbers and for a model with "
-        "weights for each language (en with the default model)",
+        help="the recording's language, such as de, for spelling numbers, for choosing a sound "
+        "track, and for a model with weights for each language (en with the default model)",
+    )
+    parser.add_argument(
+        "--device",
+        metavar="NAME",
+        help="where the model runs, such as cpu, cuda:1 or mps (a GPU that can do it, or the CPU)",
+    )
+    parser.add_argument(
+        "--encoding", metavar="NAME", help="the transcript's, such as cp1251 (it is detected)"
+    )
+    parser.add_argument(
+        "--track",
+        type=int,
+        metavar="NUMBER",
+        help="the sound track, from 1 (the one that is tagged with the language, or the default)",
     )
     parser.add_argument(
         "--cues",

@@ -1,105 +1,135 @@
-"""Word times from a CTC model, for a recording of any length."""
+"""Where a CTC model's scores put each word. It needs only NumPy."""
 
 from __future__ import annotations
 
-import functools
 import itertools
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import transformers
 from numpy.typing import NDArray
-from torch import Tensor
-from tqdm import tqdm
 
 from .. import Alignment, ctc_align
-from .audio import Samples
-from .model import WILDCARD_CONFIDENCE, Model, Piece, Place, Placement, Time
+from .hearing import WILDCARD_CONFIDENCE, Hearing, NoRoom, Piece, Placement, Spikes, fit_of
+from .search import ANYTHING, BLANK, FIRST_LABEL, WILDCARD, Evidence, Scores, wild_columns
+from .spelling import Speller
 
-# Attention costs the square of the length, so the model hears a window at a time.
-_WINDOW_SECONDS, _MARGIN_SECONDS = 20, 2
+_LEAST_LOG_PROB = -1e4  # In place of -inf, with which one misheard letter would leave no path.
+_PAUSE_SECONDS = 0.3  # With no letter for so long, a wildcard is probably over.
 
 
-class CtcModel(Model):
-    def __init__(self, name: str, config: Any, language: str | None) -> None:
-        features = transformers.AutoFeatureExtractor.from_pretrained(name)
-        super().__init__(name, config, language, features)
+class CtcHearing(Hearing):
+    def __init__(
+        self,
+        blocks: Iterable[Scores],
+        speller: Speller,
+        labels: set[int],
+        frame_seconds: float,
+        seconds: float | None,
+    ) -> None:
+        """Of each block of log-probabilities it keeps only what these labels need.
 
-    def frames_of(self, samples: Samples) -> Tensor:
-        logits: Tensor = self.network(**self.inputs(samples)).logits[0]
-        return logits
-
-    def hear(self, samples: Samples, labels: set[int]) -> Place:
-        classes = [
-            self.blank,
-            *sorted(x for x in {*labels, self.speller.separator} if x is not None),
+        An hour of all classes could take gigabytes.
+        """
+        space = speller.separator
+        self._speller = speller
+        self._classes = sorted(labels if space is None else {*labels, space})
+        self._column = {label: i for i, label in enumerate(self._classes, FIRST_LABEL)}
+        self._space = [] if space is None else [self._column[space]]
+        lengths = np.array([speller.count_letters(x) for x in range(speller.classes)])
+        parts = [
+            (
+                block[:, speller.blank].copy(),
+                block.max(1, where=lengths == 0, initial=-np.inf),
+                block.max(1, where=lengths > 0, initial=-np.inf),
+                block[:, self._classes],
+                block.argmax(1),
+            )
+            for block in blocks
         ]
-        return functools.partial(self._place, self.log_probs(samples, classes), classes)
+        blank, other, letter, own, path = map(np.concatenate, zip(*parts))
+        wild = wild_columns(blank, other, letter, round(_PAUSE_SECONDS / frame_seconds))
+        self._scores, self._best = np.hstack([wild, own]), np.maximum(letter, other)
+        np.maximum(self._scores, _LEAST_LOG_PROB, out=self._scores)
+        self._is_heard = lengths[path] > 0
+        self._new_letters = lengths[path] * (np.diff(path, prepend=-1) != 0)
+        self.letters_heard = int(self._new_letters.sum())
+        self.frame_seconds, self.seconds = frame_seconds, seconds or len(path) * frame_seconds
 
-    def log_probs(self, samples: Samples, classes: list[int]) -> NDArray[np.float32]:
-        """(T, these classes). An hour of all classes could take gigabytes."""
-        step = self.frame_samples
-        window, margin = (round(x * self.rate / step) for x in (_WINDOW_SECONDS, _MARGIN_SECONDS))
-        frames, parts = len(samples) // step, []
-        starts = range(0, frames, window)
-        for start in tqdm(starts, "Listening", leave=False, unit="window", delay=3):
-            first = max(start - margin, 0)
-            logits = self.frames_of(samples[first * step : (start + window + margin) * step])
-            parts.append(logits[start - first :][:window].log_softmax(1)[:, classes].cpu().numpy())
-        return np.concatenate(parts)[:frames]
+    def evidence(self, words: list[Piece]) -> Evidence:
+        labels = [
+            self._labels(word) + self._space * (following is None or not following.is_joined)
+            for word, following in itertools.zip_longest(words, words[1:])
+        ]
+        scores = self._scores - self._best[:, None]
+        # A model may write no space after its last word, or within what it takes for one.
+        scores[:, self._space] = np.maximum(scores[:, self._space], scores[:, [BLANK]])
+        spelled = (word.spelling.labels if word.spelling else [] for word in words)
+        letters = [sum(map(self._speller.count_letters, x)) for x in spelled]
+        heard = np.exp(self._best[self._is_heard])
+        return Evidence(scores, labels, letters, float(heard.mean()) if len(heard) else 1)
 
-    def _place(
-        self, log_probs: NDArray[np.float32], classes: list[int], pieces: list[Piece]
-    ) -> Placement:
-        column, wildcard = {label: i for i, label in enumerate(classes)}, len(classes)
+    def place(self, pieces: list[Piece]) -> Placement:
         target: list[int] = []
-        places = []  # Of each piece's letters in the target.
-        for before, piece in itertools.pairwise([Piece("", None), *pieces]):
-            if before.said and piece.said and self.speller.separator is not None:
-                target.append(column[self.speller.separator])
-            spelling = piece.spelling
-            places.append([len(target) + i for i in (spelling.letters if spelling else [0])])
-            target += [column[x] for x in spelling.labels] if spelling else [wildcard]
+        places, spaces = [], {}  # In the target, of each piece's letters and of the space after it.
+        for i, (piece, following) in enumerate(itertools.zip_longest(pieces, pieces[1:])):
+            labels = self._labels(piece)
+            own = piece.spelling.letters if piece.spelling else range(len(labels))
+            places.append([len(target) + x for x in own])
+            target += labels
+            if piece.said and following and not following.is_joined and self._space:
+                spaces[i] = len(target)
+                target += self._space
 
-        # The model ends its last word with a separator too, which a wildcard would have to cover.
-        if pieces[-1].said and not pieces[-1].spelling and self.speller.separator is not None:
-            target.append(column[self.speller.separator])
-
-        step = self.frame_samples / self.rate
-        alignment = ctc_align(log_probs[:, None], [target], from_logits=False, wildcard=wildcard)
-        if not (spans := alignment.spans(0)):
-            raise ValueError(
-                f"{len(target)} letters cannot be spoken in {len(log_probs) * step:.1f} s of audio"
-            )
-        times = [
-            Time(
-                spans[letters[0]].start * step,
-                spans[letters[-1]].end * step,
-                float(np.mean([spans[i].confidence for i in letters]))
-                if piece.spelling
-                else WILDCARD_CONFIDENCE,
-            )
-            for piece, letters in zip(pieces, places)
-        ]
-        doubts = _doubts(alignment, len(target), step)
+        found = ctc_align(self._scores[:, None], [target], from_logits=False)
+        if not (spans := found.spans(0)):
+            raise NoRoom(f"{len(target)} letters cannot be spoken in {self.seconds:.1f} s of audio")
+        step = self.frame_seconds
+        is_missed = (found.path[0] == BLANK) & self._is_heard
+        missed = np.append(0, (self._new_letters * is_missed).cumsum())
+        ends = [*(spans[letters[0]].start for letters in places[1:]), len(is_missed)]
+        names, spikes = [*"*" * FIRST_LABEL, *map(self._speller.name, self._classes)], []
+        for i, (piece, letters, end) in enumerate(zip(pieces, places, ends)):
+            first, last = spans[letters[0]], spans[letters[-1]]
+            if not piece.spelling:
+                spikes.append(self._wild(first.start, last.end))
+                continue
+            probabilities = [spans[x].confidence for x in letters]
+            sure = float(np.mean(probabilities)), fit_of(probabilities)
+            extra = int(missed[end] - missed[first.start])
+            space = spans[spaces[i]] if i in spaces else None
+            spaced = space.start * step if space and space.confidence > 0.5 else None
+            tokens = tuple((names[spans[x].label], spans[x].start * step) for x in letters)
+            spikes.append(Spikes(first.start * step, last.end * step, *sure, extra, tokens, spaced))
+        doubts = _doubts(found, len(target), step)
 
         def draw(path: Path) -> None:
             from . import picture
 
-            first_word = next(time for time, piece in zip(times, pieces) if piece.said)
+            first_word = next((x for x, piece in zip(spikes, pieces) if piece.said), spikes[0])
             focus = doubts[0][0] if doubts else first_word.start
-            picture.draw(
-                path, log_probs, alignment, [*map(self.speller.name, classes)], step, focus
-            )
+            picture.draw(path, self._scores, found, names, step, focus)
 
-        heard = np.count_nonzero(log_probs[:, 0] < np.log(0.5))
-        return Placement(times, doubts, heard / len(target), draw)
+        return Placement(spikes, doubts, draw)
+
+    def _labels(self, piece: Piece) -> list[int]:
+        if piece.spelling:
+            return [self._column[x] for x in piece.spelling.labels]
+        return WILDCARD if piece.said else [ANYTHING]
+
+    def _wild(self, start: int, end: int) -> Spikes:
+        """It takes the blanks beside it too, so it is cut down to what is heard in it."""
+        letters = int(self._new_letters[start:end].sum())
+        heard: NDArray[np.intp] = start + np.flatnonzero(self._is_heard[start:end])
+        start, end = (int(heard[0]), int(heard[-1]) + 1) if len(heard) else (start, start + 1)
+        step = self.frame_seconds
+        return Spikes(start * step, end * step, WILDCARD_CONFIDENCE, extra_letters=letters)
 
 
 def _doubts(alignment: Alignment, labels: int, step: float) -> list[tuple[float, float]]:
     """Runs of frames where the model hears something else, longer than one misheard word gives."""
-    frames = np.flatnonzero(alignment.frame_log_probs[0] < np.log(0.05))
+    is_typed = (alignment.path[0] == BLANK) | (alignment.path[0] >= FIRST_LABEL)
+    frames = np.flatnonzero(is_typed & (alignment.frame_log_probs[0] < np.log(0.05)))
     runs = np.split(frames, np.flatnonzero(np.diff(frames) * step > 1) + 1)
     fewest = min(8, labels // 4 + 1)
     return [(run[0] * step, (run[-1] + 1) * step) for run in runs if len(run) >= fewest]

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import html
 import itertools
 import json
 import re
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from praatio import textgrid
 
-from .model import Time
-from .transcript import CUE_TIMES, MARKUP, Kind, Transcript, Word
+from . import ENDINGS_IN_WORDS, FORMATS
+from .subtitles import INNER_TIME, clock
+from .timing import Timing
+from .transcript import Kind, Word
 
 _STYLE_TAG = re.compile(r"(</?[biu]>)")  # Both kinds of subtitles have these.
 
@@ -24,31 +28,67 @@ class Cue(NamedTuple):
     words: list[Word]
 
 
-class Result(NamedTuple):
-    name: str  # The recording's.
-    seconds: float
-    transcript: Transcript
-    times: dict[Word, Time]
+def format_of(path: Path) -> str:
+    if (form := path.suffix[1:].lower()) not in FORMATS:
+        raise ValueError(f"the output, {path}, must end in {ENDINGS_IN_WORDS}")
+    return form
 
-    def write(self, path: Path, form: str, cues: str | None) -> None:
+
+@contextlib.contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """A file of the same name elsewhere, which takes this one's place if all goes well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        yield (draft := Path(folder, path.name))
+        draft.replace(path)
+
+
+class Document(NamedTuple):
+    name: str  # The recording's.
+    audio: Path | None
+    is_first_track: bool
+    timing: Timing
+    summary: dict[str, Any]
+
+    def write(self, path: Path, cues: str | None) -> None:
+        form, given = format_of(path), self.timing.transcript.format
+        if cues not in (None, "words", "lines"):
+            raise ValueError(f"cues is {cues!r}, but must be 'words' or 'lines'")
         if form == "textgrid":
             return self._write_textgrid(path)
-        if form in ("json", "ctm"):
-            text = self._json() if form == "json" else self._ctm()
-        elif form == self.transcript.format and cues != "words":
+        if form == "json":
+            text = json.dumps(self.summary, ensure_ascii=False, indent=1) + "\n"
+        elif form in ("jsonl", "ctm"):
+            text = self.manifest() if form == "jsonl" else self._ctm()
+        elif form == given and cues != "words":
             text = self._retimed()
         else:
-            by_lines = cues == "lines" or (not cues and self.transcript.format != "txt")
+            by_lines = cues == "lines" or (not cues and given != "txt")
             text = self._subtitles(form, self._cues(by_lines))
         path.write_text(text, encoding="utf-8")
 
-    def _json(self) -> str:
-        words = []
-        for word in self.transcript.words:
-            if word.kind is not Kind.GAP and (text := self._plain([word])):
-                time = [round(x, 3) for x in self.times[word]] if word in self.times else [None] * 3
-                words.append({"text": text} | dict(zip(Time._fields, time)))
-        return json.dumps({"words": words}, ensure_ascii=False, indent=1) + "\n"
+    def manifest(self) -> str:
+        """NeMo's form. It is for training, so a row's text is only what is spoken."""
+        if self.audio is None:
+            raise ValueError("a manifest names the recording's file: give it as write's `audio`")
+        if not self.is_first_track:
+            raise ValueError(
+                f"a manifest cannot name a sound track: save that of {self.audio} alone"
+            )
+        times, rows = self.timing.times, []
+        for run in self._runs(self.timing.transcript.words):
+            if words := [word for word in run if word in times]:
+                start, end = round(times[words[0]].start, 3), times[words[-1]].end
+                text = "".join(" " * (not word.is_joined) + word.said for word in words)
+                row = {
+                    "audio_filepath": str(self.audio),
+                    "offset": start,
+                    "duration": round(end - start, 3),
+                    "text": " ".join(text.split()),
+                    "confidence": self.timing.confidence_of(words),
+                }
+                rows.append(json.dumps(row) + "\n")  # In ASCII, as NeMo reads it in the locale's.
+        return "".join(rows)
 
     def _ctm(self) -> str:
         """White space parts its fields, and ;; would begin a comment."""
@@ -56,11 +96,13 @@ class Result(NamedTuple):
         return "".join(
             f"{name} 1 {start:.3f} {end - start:.3f} {'_'.join(self._plain([word]).split())} "
             f"{confidence:.3f}\n"
-            for word, (start, end, confidence) in self.times.items()
+            for word, (start, end, confidence) in self.timing.times.items()
         )
 
     def _write_textgrid(self, path: Path) -> None:
         """A tier's intervals cannot overlap, so a cue that has no room joins its neighbour."""
+        from praatio import textgrid
+
         grid = textgrid.Textgrid()
         for tier in ("words", "lines"):
             intervals: list[tuple[float, float, str]] = []
@@ -71,7 +113,8 @@ class Result(NamedTuple):
                     text = f"{before} {text}"
                 intervals.append((start, end, " ".join(text.split())))
             grid.addTier(
-                textgrid.IntervalTier(tier, intervals, 0, self.seconds), reportingMode="silence"
+                textgrid.IntervalTier(tier, intervals, 0, self.timing.seconds),
+                reportingMode="silence",
             )
         grid.save(str(path), "long_textgrid", includeBlankSpaces=True, reportingMode="silence")
 
@@ -84,33 +127,63 @@ class Result(NamedTuple):
 
     def _retimed(self) -> str:
         """Only the times change, so that styles, positions and notes are kept."""
-        cues = {cue.words[0].line: cue for cue in self._cues(by_lines=True, splits_at_gaps=False)}
-        numbers, form = itertools.count(1), self.transcript.format
+        transcript = self.timing.transcript
+        lines = [list(x) for _, x in itertools.groupby(transcript.words, lambda word: word.line)]
+        text, parts, done = transcript.text, [], 0
+        for cue in sorted(self._timed(lines), key=lambda cue: cue.words[0].line):
+            _, times, body = transcript.cues[cue.words[0].line - 1]
+            inner = self._inner_times(cue)
+            parts += [text[done : times.start], _times(cue, transcript.format)]
+            pieces = INNER_TIME.split(text[times.stop : body.stop])
+            parts += itertools.chain(*itertools.zip_longest(pieces, inner, fillvalue=""))
+            done = body.stop
+        return "".join([*parts, text[done:]]).rstrip() + "\n"
 
-        def new_times(old: re.Match[str]) -> str:
-            return _times(cue, form) if (cue := cues.get(next(numbers))) else old[0]
+    def _inner_times(self, cue: Cue) -> Iterator[str]:
+        """Each says when the text after it begins. They must rise, and stay within the cue."""
+        times, latest = self.timing.times, cue.start
+        for i, word in enumerate(cue.words):
+            for tag in INNER_TIME.finditer(word.text):
+                before, after = (
+                    sum(map(str.isalnum, self.timing.transcript.without_markup(x)))
+                    for x in (word.text[: tag.start()], word.text[tag.end() :])
+                )
+                if word in times and after:
+                    start, end, _ = times[word]
+                    seconds = start + (end - start) * before / (before + after)
+                else:
+                    later = (times[x].start for x in cue.words[i + 1 :] if x in times)
+                    seconds = next(later, cue.end / 1000)
+                latest = min(max(round(1000 * seconds), latest + 1), cue.end - 1)
+                yield f"<{clock(latest)}>"
 
-        return CUE_TIMES.sub(new_times, self.transcript.text).rstrip() + "\n"
-
-    def _cues(self, by_lines: bool, splits_at_gaps: bool = True) -> list[Cue]:
-        """Unspoken text joins a word of its line. A line of nothing else gets the pause."""
+    def _cues(self, by_lines: bool) -> list[Cue]:
+        """A mark joins a word of its line. A line that nobody speaks gets no cue."""
+        timing = self.timing
+        left_out = {word.line for word in timing.unheard} - {word.line for word in timing.times}
         groups: list[list[Word]] = []
-        runs = itertools.groupby(
-            self.transcript.words, lambda x: (x.line, splits_at_gaps and x.kind is Kind.GAP)
-        )
-        for run in (list(words) for (_, is_gap), words in runs if not is_gap):
-            ends = [] if by_lines else [i + 1 for i, word in enumerate(run) if word in self.times]
+        for run in self._runs([x for x in timing.shown_words() if x.line not in left_out]):
+            ends = [] if by_lines else [i + 1 for i, word in enumerate(run) if word in timing.times]
             groups += [run[i:j] for i, j in itertools.pairwise([0, *ends[:-1], len(run)])]
+        return self._timed(groups)
 
-        spoken = [[self.times[word] for word in group if word in self.times] for group in groups]
+    def _runs(self, words: list[Word]) -> list[list[Word]]:
+        """The lines, each cut where it has a star."""
+        runs = itertools.groupby(words, lambda x: (x.line, x.kind is Kind.GAP))
+        return [list(run) for (_, is_gap), run in runs if not is_gap]
+
+    def _timed(self, groups: list[list[Word]]) -> list[Cue]:
+        """Groups with no spoken word share the pause where they lie."""
+        times = self.timing.times
+        spoken = [[times[word] for word in group if word in times] for group in groups]
         spans: list[tuple[float, float]] = []
         for is_spoken, alike in itertools.groupby(spoken, bool):
             if is_spoken:
-                spans += [(times[0].start, times[-1].end) for times in alike]
+                spans += [(own[0].start, own[-1].end) for own in alike]
                 continue
             after = len(spans) + len(list(alike))
             start = spans[-1][1] if spans else 0
-            end = spoken[after][0].start if after < len(spoken) else self.seconds
+            end = spoken[after][0].start if after < len(spoken) else self.timing.seconds
             spans += itertools.pairwise(np.linspace(start, end, after - len(spans) + 1).tolist())
         return [
             Cue(round(1000 * start), max(round(1000 * end), round(1000 * start) + 1), words)
@@ -118,18 +191,13 @@ class Result(NamedTuple):
         ]
 
     def _plain(self, words: list[Word]) -> str:
-        return self._without_markup("".join(word.text for word in words)).strip()
-
-    def _without_markup(self, text: str) -> str:
-        """In a text file, what looks like markup is text."""
-        form = self.transcript.format
-        text = text if form == "txt" else MARKUP.sub("", text)
-        return html.unescape(text) if form == "vtt" else text
+        return self.timing.transcript.plain(words)
 
     def _escaped(self, words: list[Word], form: str) -> str:
+        transcript = self.timing.transcript
         text = "".join(word.text for word in words).strip()
-        parts = [text] if self.transcript.format == "txt" else _STYLE_TAG.split(text)
-        parts[::2] = [_escape(self._without_markup(part), form) for part in parts[::2]]
+        parts = [text] if transcript.format == "txt" else _STYLE_TAG.split(text)
+        parts[::2] = [_escape(transcript.without_markup(part), form) for part in parts[::2]]
         return re.sub(r"\n\s*\n", "\n", "".join(parts)).strip()
 
 
@@ -142,8 +210,3 @@ def _escape(text: str, form: str) -> str:
 
 def _times(cue: Cue, form: str) -> str:
     return " --> ".join(clock(x, "," if form == "srt" else ".") for x in (cue.start, cue.end))
-
-
-def clock(milliseconds: int, point: str = ".") -> str:
-    minutes, rest = divmod(milliseconds, 60_000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{rest // 1000:02}{point}{rest % 1000:03}"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Collection
 
 import langcodes
-from num2words import CONVERTER_CLASSES
+from num2words import CONVERTER_CLASSES, num2words
 
 
 def require_language(code: str) -> None:
@@ -19,10 +20,20 @@ def shortest_code(code: str) -> str:
     return str(langcodes.standardize_tag(_first_part(code), macro=True))
 
 
-def language_of_numbers(code: str) -> str | None:
+def is_same_language(tag: str | None, code: str) -> bool:
+    """A sound track's tag may be missing, or be anything."""
+    if not tag or not langcodes.tag_is_valid(_first_part(tag)):
+        return False
+    return shortest_code(tag) == shortest_code(code)
+
+
+def spell_number(digits: str, code: str) -> str:
     """The regional form comes first, as Swiss French counts in its own way."""
-    forms = (code.replace("-", "_"), shortest_code(code))
-    return next((form for form in forms if form in CONVERTER_CLASSES), None)
+    for form in (code.replace("-", "_"), shortest_code(code)):
+        if form in CONVERTER_CLASSES:
+            with contextlib.suppress(OverflowError, NotImplementedError):  # Some stop sooner.
+                return str(num2words(int(digits), lang=form))
+    return digits
 
 
 def choose_adapter(code: str | None, adapters: Collection[str]) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +12,23 @@ from numpy.typing import NDArray
 
 from .. import Alignment, ctc_posteriors
 from ..plot import plot_alignment, plot_overview
+from .search import BLANK, FIRST_LABEL
 
 _CLOSE_UP_FRAMES = 200
+_MAKER = "alignloss align"
+
+
+def path_beside(output: Path) -> Path:
+    """The user does not name the picture, so it may replace only an earlier one of ours."""
+    numbered = (output.with_suffix(f".{i}.png") for i in itertools.count(2))
+    return next(filter(_is_free, itertools.chain([output.with_suffix(".png")], numbered)))
+
+
+def _is_free(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return not path.is_symlink() and not path.exists()
+    with path.open("rb") as file:
+        return f"tEXtSoftware\0{_MAKER}".encode() in file.read(256)
 
 
 def draw(
@@ -28,15 +45,16 @@ def draw(
     figure = Figure((15, 9 if is_long else 5), layout="constrained")
     axes = figure.subplots(1 + is_long, squeeze=False)[:, 0]
     if is_long:
-        plot_overview(alignment, wildcard=wildcard, frame_seconds=step, ax=axes[0])
+        is_wild = (alignment.path != BLANK) & (alignment.path < FIRST_LABEL)
+        wild = np.where(is_wild, wildcard, alignment.path)
+        overview = dataclasses.replace(alignment, path=wild)
+        plot_overview(overview, wildcard=wildcard, frame_seconds=step, ax=axes[0])
         start = int(np.clip(focus / step - 50, 0, frames - _CLOSE_UP_FRAMES))
     part = slice(start, start + _CLOSE_UP_FRAMES if is_long else frames)
     shown = [x.label for x in alignment.spans(0) if x.end > part.start and x.start < part.stop]
     posteriors = np.zeros_like(log_probs)[:, None]
-    posteriors[part] = ctc_posteriors(
-        log_probs[part, None], [shown], from_logits=False, wildcard=wildcard
-    )
+    posteriors[part] = ctc_posteriors(log_probs[part, None], [shown], from_logits=False)
     plot_alignment(
         posteriors, alignment, vocabulary=names, frame_seconds=step, frames=part, ax=axes[-1]
     )
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=110, metadata={"Software": _MAKER})

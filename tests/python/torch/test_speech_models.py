@@ -13,9 +13,12 @@ import tokenizers
 import torch
 import transformers
 
+from alignloss._speech import model as model_module
 from alignloss._speech import transducer
-from alignloss._speech.model import Piece
+from alignloss._speech.hearing import Piece
+from alignloss._speech.search import Layout, choose
 from alignloss._speech.spelling import Speller
+from alignloss.speech import Aligner
 from speech_files import SAMPLES, TEXT, align, times_of
 
 TOKENS = ["<unk>", "<pad>", *"\u2581.-abcdefghijklmnopqrstuvwxyz", "<blank>"]
@@ -72,14 +75,88 @@ def save_model(name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_gives_every_word_a_time_of_its_own(name, monkeypatch):
-    monkeypatch.setattr("alignloss._speech.timing._LEAST_CONFIDENCE", 0)
+def test_each_family_gives_every_word_a_time_of_its_own(name, trusting):
     text = "He was no man."
     words = align(text, "out.json", *save_model(name), "--no-end-wildcards")
     assert [word["text"] for word in words] == text.split()
     times = np.array(times_of(words))
     assert (np.diff(times.ravel()) >= 0).all() and (np.diff(times) > 0).all()
     assert times.min() >= 0 and times.max() <= 2.99
+
+
+@pytest.fixture
+def trusting(monkeypatch):
+    """An untrained model hears nonsense, in which no line would be found."""
+    monkeypatch.setattr("alignloss._speech.timing._LEAST_CONFIDENCE", 0)
+    monkeypatch.setattr("alignloss._speech.search._UNSPOKEN_ROW", 1e4)
+
+
+def words_from(aligner):
+    return aligner.align(SAMPLES, "He was no man.", 16_000, end_wildcards=False).words
+
+
+@pytest.mark.parametrize("name", ["ParakeetForCTC", "ParakeetForTDT"])
+def test_a_loaded_model_is_left_as_it_was(name, trusting):
+    save_model(name)
+    network = getattr(transformers, name).from_pretrained("model").train()
+    network.encoder.layers[0].eval()
+    before = [(x.training, len(x._forward_hooks)) for x in network.modules()]
+    parts = (transformers.AutoFeatureExtractor, transformers.AutoTokenizer)
+    processor = transformers.ParakeetProcessor(*(x.from_pretrained("model") for x in parts))
+    expected = words_from(Aligner(Path("model")))
+    assert words_from(Aligner((network, processor))) == words_from(Aligner(network)) == expected
+    assert [(x.training, len(x._forward_hooks)) for x in network.modules()] == before
+
+
+def test_a_gpu_that_pytorch_sees_and_cannot_use_is_not_chosen(trusting, monkeypatch):
+    save_model("ParakeetForTDT")
+    monkeypatch.setattr(model_module, "_first_gpu", lambda: "cuda:99")
+    aligner = Aligner("model")
+    assert len(words_from(aligner)) == 4 and aligner._model.network.device.type == "cpu"
+    for device in ("cuda:99", "gpu"):
+        with pytest.raises(ValueError, match=f"the device '{device}' cannot be used"):
+            align(TEXT, "out.json", "--model", "model", "--device", device)
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_only_a_device_of_our_own_choice_is_given_up_when_it_is_full(device, trusting):
+    save_model("ParakeetForCTC")
+    aligner = Aligner("model", device=device)
+    aligner._model.network.forward = mock.Mock(side_effect=torch.OutOfMemoryError)
+    if device:
+        with pytest.raises(torch.OutOfMemoryError):
+            words_from(aligner)
+    else:
+        assert words_from(aligner) == words_from(Aligner("model"))
+
+
+def test_a_transducer_searches_on_the_cpu_where_our_kernels_cannot_run(trusting):
+    class Elsewhere(torch.Tensor):
+        is_cpu = is_cuda = False
+
+        def cpu(self):
+            return self.as_subclass(torch.Tensor)
+
+    save_model("ParakeetForTDT")
+    aligner = Aligner("model")
+    expected = words_from(aligner)
+    projector = aligner._model.network.encoder_projector
+    projector.register_forward_hook(lambda *x: x[-1].as_subclass(Elsewhere))
+    with mock.patch.object(transducer, "rnnt_align", wraps=transducer.rnnt_align) as search:
+        assert words_from(aligner) == expected
+    assert search.call_args.args[0].is_cpu
+
+
+def test_a_transducer_finds_the_lines_among_the_words_that_it_hears():
+    save_model("ParakeetForTDT")
+    model, heard = Aligner("model")._model, "He was knot an ill man. Twenty cats sat. So they did."
+    with model.running():
+        hearing = transducer.TransducerHearing(model, torch.zeros(9, 8), heard, 1)
+    rows = ["he was not an ill man", "purple ducks fly", "so they did"]
+    pieces = [Piece(x, model.speller.spell(x)) for row in rows for x in row.split()]
+    choice = choose(hearing.evidence(pieces), Layout([0, 6, 9, 12], [], set(), True))
+    assert choice.is_spoken.tolist() == [True] * 6 + [False] * 3 + [True] * 3
+    assert choice.gaps - {0, 12} in ({6}, {9})
 
 
 ALPHABETS = {
@@ -197,9 +274,9 @@ def test_a_transducers_wildcards_are_what_it_hears_there(typed, heard, stand_ins
 )
 def test_parakeet():
     soundfile.write("twice.wav", np.concatenate([SAMPLES, np.zeros(64_000), SAMPLES]), 16_000)
-    text = f"{TEXT}\nBEN: He was $1.5 an \u6771\u4eac young man."
+    text = f"{TEXT}\nPurple ducks rarely fly.\nBEN: He was $1.5 an \u6771 young man."
     words = align(text, "out.json", "--model", "nvidia/parakeet-tdt-0.6b-v3", audio="twice.wav")
-    assert words[7] == {"text": "BEN:", "start": None, "end": None, "confidence": None}
+    assert [word["start"] for word in words[7:12]] == [None] * 5
     starts = np.array(times_of(words))[:, 0]
-    expected = np.array([0.26, 0.4, 0.6, 1.24, 1.36, 2.14, 2.4])  # The default model's.
-    np.testing.assert_allclose(starts, [*expected, *expected + 6.99], atol=0.35)
+    expected = np.array([0.25, 0.35, 0.55, 1.15, 1.3, 2.13, 2.38])  # The default model's.
+    np.testing.assert_allclose(starts, [*expected, *expected + 6.99], atol=0.2)
