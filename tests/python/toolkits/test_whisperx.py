@@ -2,6 +2,7 @@
 
 import functools
 import json
+import subprocess
 import sys
 import types
 
@@ -124,6 +125,13 @@ def test_a_name_that_was_imported_early_is_served(monkeypatch):
     assert script.align is alignment.align is not stock
     alignloss.whisperx.uninstall()
     assert script.align is alignment.align is stock
+
+
+def test_run_serves_it():
+    program = "from whisperx.alignment import align; print(align.__module__)"
+    command = [sys.executable, "-m", "alignloss", "run", "-c", program]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stdout.split() == ["alignloss._speech.whisperx"]
 
 
 @pytest.mark.parametrize("function", documents.public_names("alignloss.whisperx"))

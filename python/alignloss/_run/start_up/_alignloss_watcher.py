@@ -29,6 +29,7 @@ _FRONT_ENDS = {
     "speechbrain": "speechbrain",
     "wenet": "wenet",
     "funasr": "funasr",
+    "whisperx.alignment": "whisperx",
     "paddle": "paddle",
     "mxnet": "mxnet",
 }
