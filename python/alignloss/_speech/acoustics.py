@@ -116,7 +116,8 @@ def _centred(windows: Samples) -> Samples:
 
 
 def _decibels(power: NDArray[np.floating]) -> Curve:
-    return 10 * np.log10(power)
+    decibels: Curve = 10 * np.log10(power)
+    return decibels
 
 
 def _smoothed(values: Curve, ticks: int) -> Curve:

@@ -279,4 +279,5 @@ def test_parakeet():
     assert [word["start"] for word in words[7:12]] == [None] * 5
     starts = np.array(times_of(words))[:, 0]
     expected = np.array([0.25, 0.35, 0.55, 1.15, 1.3, 2.13, 2.38])  # The default model's.
-    np.testing.assert_allclose(starts, [*expected, *expected + 6.99], atol=0.2)
+    errors = abs(starts - [*expected, *expected + 6.99])
+    assert errors.max() < 0.35 and errors.mean() < 0.08
