@@ -67,6 +67,7 @@ STILL_FUSED = {
     "reshaped": lambda x: x.flatten(0, 1).log_softmax(-1).unflatten(0, x.shape[:2])[None][0],
     "an idle hook": lambda x: (x.register_hook(lambda g: None), x)[1],
     "a tensor like it": lambda x: (torch.zeros_like(x), x.new_ones(3), x)[2],
+    "cut and joined": lambda x: torch.cat(x.split(8, -1), -1),
     "split and joined": lambda x: torch.cat([x[..., :8], x[..., 8:]], -1),
 }
 NEEDS_LOGITS = {
@@ -411,12 +412,13 @@ def test_two_losses_on_the_same_logits_stay_fused(make):
     check(make(), 2, 0, run)
 
 
-def test_a_loss_for_each_sample_stays_fused():
+@pytest.mark.parametrize("samples", [lambda x: x, torch.unbind])
+def test_a_loss_for_each_sample_stays_fused(samples):
     def run(model):
-        logits, (targets, frames, counts) = model.logits(), model.labels
+        logits, (targets, frames, counts) = samples(model.logits()), model.labels
         return sum(
             model.loss(
-                logits[n, : frames[n], : counts[n] + 1][None],
+                logits[n][: frames[n], : counts[n] + 1][None],
                 *(targets[n, None, : counts[n]], frames[n, None], counts[n, None]),
             )
             for n in range(3)

@@ -7,6 +7,7 @@ holds for any program, and checks that the other operand has the very values tha
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -119,6 +120,26 @@ def _accumulate(operation: Any, x: Any, other: Any, alpha: float = 1) -> StandIn
         if rows == other_rows and low.stop == high.start:
             terms = [terms[0]._replace(support=(*rows, range(low.start, high.stop)))]
     return record(operation, [x, other], Gradient(tuple(terms)), first[1], like=x)
+
+
+@rule(aten.cat.default, aten.stack.default)
+def _join(operation: Any, parts: Sequence[Any], dim: int = 0) -> StandIn | None:
+    """After `split` or `unbind`. It means the sum of its parts, each padded with zeros."""
+    is_stack, first = operation is aten.stack.default, parts[0]
+    rank = first.dim() + is_stack
+    if not all(map(_terms, parts)) or not -rank <= dim < rank:
+        return None
+    pieces = [x.unsqueeze(dim) for x in parts] if is_stack else parts
+    if any(x.dim() != pieces[0].dim() for x in pieces):
+        return None
+    stops, shape = list(itertools.accumulate(x.shape[dim] for x in pieces)), list(pieces[0].shape)
+    shape[dim], total = stops[-1], None
+    for piece, start, stop in zip(pieces, [0, *stops], stops):
+        padded = _pad(aten.slice_backward.default, piece, shape, dim, start, stop, 1)
+        total = _accumulate(aten.add.Tensor, total, padded) if start else padded
+    if not (found := meaning_of(total, Gradient)):
+        return None
+    return record(lambda *x: operation(x, dim), parts, *found, like=first, shape=shape)
 
 
 @rule(aten._log_softmax_backward_data.default)
