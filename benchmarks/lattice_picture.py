@@ -53,7 +53,7 @@ def main() -> None:
         mock.patch.object(HiddenLayer, "backpropagate", autospec=True) as backward,
     ):
         loss = alignloss.torch.linear_rnnt_loss(
-            *(encoded, predicted, layer.weight, layer.bias, *labels),
+            *(encoded.requires_grad_(), predicted, layer.weight, layer.bias, *labels),
             activation="relu",
             durations=durations,
             reduction="none",

@@ -2,8 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from alignloss._check.routes import torch_fused
 from alignloss.torch._fused import ctc as linear_ctc
 from alignloss.torch._fused import layer
+from alignloss.torch._fused.layer import OutputLayer
 from output_layers import assert_near, count_rows, ctc
 
 
@@ -43,3 +45,19 @@ def test_each_unpadded_frame_is_multiplied_once(monkeypatch):
     multiplied_rows = count_rows(monkeypatch)
     ctc((12, 9, 5, 13), (4, 0, 2, 1)).results()
     assert multiplied_rows == [12, 9 + 5, 13]
+
+
+def test_the_installations_check_multiplies_in_full_float32(monkeypatch):
+    """TF32, as NVIDIA's images set it, would pass for a fault of ours."""
+    seen, multiply = set(), OutputLayer.logits
+    monkeypatch.setattr(
+        OutputLayer,
+        "logits",
+        lambda *x: seen.add(torch.get_float32_matmul_precision()) or multiply(*x),
+    )
+    torch.set_float32_matmul_precision("high")
+    try:
+        torch_fused.prepare("cpu", torch_fused.LAYER_CASES[0])()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen == {"highest"}
