@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 
 from . import _frameworks, _known_code
@@ -56,6 +57,7 @@ def uninstall() -> None:
 def _rebind(old: object, new: object) -> None:
     """whisperX's command imports the function by name, and so do many scripts."""
     for name, module in list(sys.modules.items()):
-        names = getattr(module, "__dict__", {})
-        if not name.startswith("alignloss.") and names.get("align") is old:
-            names["align"] = new
+        # An ordinary look-up would load a module that was imported lazily.
+        bound = inspect.getattr_static(module, "align", None)
+        if bound is old and not name.startswith("alignloss."):
+            vars(module)["align"] = new
