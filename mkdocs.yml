@@ -71,6 +71,7 @@ nav:
       - reference/torch.md
       - reference/frameworks.md
       - reference/toolkits.md
+      - reference/speech.md
       - api.md
       - limits.md
       - gpu.md
