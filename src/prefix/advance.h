@@ -74,9 +74,8 @@ void advance_lanes(const Table& table, const Prefixes& parents, const Children& 
 
 template <typename Real>
 void advance(const Table& table, const Prefixes& parents, const Children& children) {
-  const int threads = worthwhile_threads(table.threads, 48.0 * children.count * parents.frames);
+  const int threads = threads_for(table, 48.0 * children.count * parents.frames);
   parallel_for(threads, parts_of(children.count, kDoubles), [&](int64_t task, int) {
-    stop_if_interrupted(task);
     advance_lanes<Real>(table, parents, children, task * kDoubles);
   });
 }

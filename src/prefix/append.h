@@ -57,9 +57,8 @@ void append(const Table& table, const Frames& frames) {
   const int64_t blocks = parts_of(table.classes, kClasses);
   double cost = 0;
   for (int64_t n = 0; n < table.samples; ++n) cost += 4.0 * frames.counts[n] * table.classes;
-  const int threads = worthwhile_threads(table.threads, cost);
+  const int threads = threads_for(table, cost);
   parallel_for(threads, table.samples * blocks, [&](int64_t task, int) {
-    stop_if_interrupted();
     const int64_t n = task / blocks, first = task % blocks * kClasses;
     const int64_t classes = std::min(kClasses, table.classes - first);
     const int64_t begin = table.lengths[n], count = frames.counts[n];

@@ -132,8 +132,7 @@ void score_block(const Table& table, const Prefixes& prefixes, const Scores& out
 template <typename Real>
 void score(const Table& table, const Prefixes& prefixes, const Scores& out) {
   const double frames = double(prefixes.count) * prefixes.frames;
-  parallel_for(worthwhile_threads(table.threads, 8 * frames), prefixes.count, [&](int64_t h, int) {
-    stop_if_interrupted(h);
+  parallel_for(threads_for(table, 8 * frames), prefixes.count, [&](int64_t h, int) {
     Real* weights = static_cast<Real*>(out.weights) + h * table.capacity;
     out.spans[h] = weigh(Prefix(table, prefixes, h), weights, table.capacity);
   });
@@ -141,8 +140,7 @@ void score(const Table& table, const Prefixes& prefixes, const Scores& out) {
   const int64_t group = out.candidates ? 2 : 16, groups = parts_of(prefixes.count, group);
   const double cost = out.width * (frames + 32.0 * prefixes.count);
   const int64_t tasks = groups * parts_of(out.width, kBlock);
-  parallel_for(worthwhile_threads(table.threads, cost), tasks, [&](int64_t task, int) {
-    stop_if_interrupted();
+  parallel_for(threads_for(table, cost), tasks, [&](int64_t task, int) {
     const int64_t first = task / groups * kBlock, begin = task % groups * group;
     const int64_t end = std::min(begin + group, prefixes.count);
     for (int64_t h = begin; h < end; ++h) {

@@ -21,6 +21,12 @@ constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 constexpr int64_t parts_of(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
+// A search calls us between its decoder's operations, whose threads still spin on the other cores.
+// A helper must then wait for one, so it repays only a job several times longer than usual.
+inline int threads_for(const Table& table, double cost) {
+  return worthwhile_threads(table.threads, cost / 8);
+}
+
 template <typename Real>
 struct Column {
   Real *logs, *shares;
