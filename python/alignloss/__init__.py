@@ -2,6 +2,7 @@
 
 from . import _binding, reference
 from ._align import Alignment, Span, TransducerAlignment
+from ._hypotheses.scorer import CTCPrefixScorer
 from ._numpy.align import ctc_align, ctc_posteriors, rnnt_align
 from ._numpy.decode import ctc_greedy_decode
 from ._numpy.diagnose import ctc_diagnose
@@ -18,6 +19,7 @@ from ._numpy.monotonic import maximum_path
 
 __all__ = [
     "Alignment",
+    "CTCPrefixScorer",
     "Span",
     "TransducerAlignment",
     "ctc_align",

@@ -12,11 +12,13 @@ with _frameworks.required("torch"):
     from ._lattice import lattice_align, lattice_loss
     from ._monotonic import maximum_path
     from ._patch.install import install, uninstall
+    from ._prefix import CTCPrefixScorer
     from ._rnnt import RNNTLoss, rnnt_loss
     from ._tdt import TDTLoss, tdt_loss
 
 __all__ = [
     "CTCLoss",
+    "CTCPrefixScorer",
     "RNNTLoss",
     "TDTLoss",
     "TokenSpan",
