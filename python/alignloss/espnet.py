@@ -1,4 +1,4 @@
-"""Gives ESPnet's speech models our CTC loss and our fused transducer step."""
+"""Gives ESPnet's speech models our CTC loss, fused transducer step and CTC prefix scores."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ with _frameworks.required("espnet2", "espnet"), _frameworks.required("torch", "e
     import torch
     from torch import Tensor
 
+    from ._hypotheses.espnet import serve_prefix_scores
     from .torch._core.devices import is_served
     from .torch._fused.deferred import fused_head, fused_method
     from .torch._patch import toolkits
@@ -39,6 +40,8 @@ def install() -> None:
     The loss that is reported and the gradients are ESPnet's own. Call it in each worker before the
     model is built, or start ESPnet with `python -m alignloss run`, which does so.
 
+    Its beam searches get our CTC prefix scores. They are exact unless you have set a window.
+
     Examples:
         >>> import torch, alignloss.espnet
         >>> alignloss.espnet.install()
@@ -50,7 +53,8 @@ def install() -> None:
     """
     if _patches:
         return
-    with _patches.serving("ESPnet", getattr(espnet2, "__version__", None)):
+    version = getattr(espnet2, "__version__", None)
+    with _patches.serving("ESPnet", version):
         from espnet2.asr.ctc import CTC
         from espnet2.asr_transducer.espnet_transducer_model import ESPnetASRTransducerModel as Model
         from espnet2.asr_transducer.joint_network import JointNetwork
@@ -67,6 +71,7 @@ def install() -> None:
             _patches.provide_module(_WARP_TRANSDUCER, RNNTLoss=RNNTLoss)
         else:
             _patches.wrap(stock, "forward", _where_we_can)
+        serve_prefix_scores(_patches, version)
 
 
 def uninstall() -> None:

@@ -1,4 +1,4 @@
-"""Gives SpeechBrain's recipes our CTC loss and our fused transducer step."""
+"""Gives SpeechBrain's recipes our CTC loss, fused transducer step and CTC prefix scores."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ with _frameworks.required("speechbrain"), _frameworks.required("torch", "speechb
     import speechbrain
     from torch import Tensor
 
+    from ._hypotheses.speechbrain import serve_prefix_scores
     from .torch._autograd.reduction import reduce
     from .torch._core.arguments import check_reduction
     from .torch._core.devices import is_served
@@ -37,7 +38,8 @@ def install() -> None:
     """Serves SpeechBrain's `ctc_loss`, `transducer_loss` and joiner, with no need of Numba.
 
     The loss that is reported and the gradients are SpeechBrain's own: it reports each loss divided
-    by its frames, and trains on the sum of the losses whatever the reduction.
+    by its frames, and trains on the sum of the losses whatever the reduction. Its beam
+    searches get our CTC prefix scores, through `CTCScorer`.
 
     Examples:
         >>> import torch, alignloss.speechbrain
@@ -50,7 +52,8 @@ def install() -> None:
     """
     if _patches:
         return
-    with _patches.serving("SpeechBrain", getattr(speechbrain, "__version__", None)):
+    version = getattr(speechbrain, "__version__", None)
+    with _patches.serving("SpeechBrain", version):
         kernels = _module_of_the_kernels()
         from speechbrain.nnet.transducer.transducer_joint import Transducer_joint
 
@@ -62,6 +65,7 @@ def install() -> None:
             _patches.provide_module(kernels, Transducer=type("Transducer", (), {"apply": _loss}))
         else:
             _patches.set(stock, "apply", staticmethod(_where_we_can(stock.apply)))
+        serve_prefix_scores(_patches, version)
 
 
 def uninstall() -> None:
