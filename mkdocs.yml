@@ -65,6 +65,7 @@ nav:
       - lattice.md
       - recordings.md
       - alignment.md
+      - hypotheses.md
       - troubleshooting.md
   - Reference:
       - reference/numpy.md

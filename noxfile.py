@@ -144,9 +144,9 @@ def arm(session: nox.Session) -> None:
         toolchain,
         "-DCMAKE_BUILD_TYPE=Release",
         "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON",
-        targets=("random_calls", "threads"),
+        targets=("random_calls", "prefix_searches", "threads"),
     )
-    ctest(session, folder, "-R", "random_calls_baseline|threads")
+    ctest(session, folder, "-R", "(random_calls|prefix_searches)_baseline|threads")
 
 
 @nox.session
@@ -312,6 +312,8 @@ def bench_toolkits(session: nox.Session) -> None:
     session.run("python", "benchmarks/toolkits.py", *session.posargs)
     if not session.posargs:
         session.run("python", "benchmarks/toolkit_joiners.py")
+        for toolkit in ("espnet", "speechbrain"):
+            session.run("python", "benchmarks/joint_decoding.py", toolkit)
 
 
 @nox.session
