@@ -303,6 +303,7 @@ def bench_scale(session: nox.Session) -> None:
     session.run("python", "benchmarks/long_inputs.py", *session.posargs)
     if not session.posargs:
         session.run("python", "benchmarks/best_paths.py")
+        session.run("python", "benchmarks/many_targets.py")
 
 
 @nox.session
@@ -325,6 +326,7 @@ def bench_steps(session: nox.Session) -> None:
         session.run("python", "benchmarks/learning.py")
         session.run("python", "benchmarks/precision.py")
         session.run("python", "benchmarks/tdt.py")
+        session.run("python", "benchmarks/fuse_cost.py")
         session.run("python", "benchmarks/lattice_picture.py", "build/benchmarks/lattice.png")
 
 

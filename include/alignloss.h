@@ -17,7 +17,7 @@
 /* A function that takes a struct links under its name plus this suffix, which changes whenever a
  * struct does. So a program that was built against another header cannot find the function, and no
  * struct is ever misread. With dlsym, ask for "alignloss_compute" ALIGNLOSS_SYMBOL_SUFFIX. */
-#define ALIGNLOSS_SYMBOL_SUFFIX "_v3"
+#define ALIGNLOSS_SYMBOL_SUFFIX "_v4"
 #ifdef __APPLE__
 #define ALIGNLOSS_SYMBOL(name) __asm__("_" #name ALIGNLOSS_SYMBOL_SUFFIX)
 #else
@@ -178,6 +178,12 @@ typedef struct alignloss_problem {
   /* Transducers: only the best path counts, so the loss is its own and an occupancy is 0 or 1. Of
    * equally good arcs into a node, it takes one with no label, then the longest, then the first. */
   int64_t best_path;
+
+  /* CTC, for alignloss_compute: the scores and the gradient hold `inputs` inputs, and sample n
+   * reads input input_indices[n]. An input's gradient is the sum over its samples. All other arrays
+   * still have an entry for each sample. 0: each sample has its own input. */
+  int64_t inputs;
+  alignloss_list input_indices;
 } alignloss_problem;
 
 /* All on the problem's device. `saved` and `workspace` may have any alignment and content. */

@@ -70,7 +70,7 @@ alignloss_status run_joiner(Kernel joiner::Kernels::* kernel, const joiner::Laye
   });
 }
 
-static_assert(sizeof(alignloss_problem) == 376 && sizeof(alignloss_buffers) == 120 &&
+static_assert(sizeof(alignloss_problem) == 400 && sizeof(alignloss_buffers) == 120 &&
                   sizeof(alignloss_alignment) == 40,
               "a change to a struct needs a new ALIGNLOSS_SYMBOL_SUFFIX");
 
@@ -139,8 +139,8 @@ alignloss_status alignloss_scale_gradient(const alignloss_problem* description, 
                                           void* destination, int32_t accumulate) {
   return guard([&] {
     const Problem problem = resolve(description);
-    require(!problem.is_transducer && !problem.row_nodes,
-            "alignloss_scale_gradient applies to CTC only, without row_nodes");
+    require(!problem.is_transducer && !problem.row_nodes && !problem.inputs,
+            "alignloss_scale_gradient applies to CTC only, without row_nodes or input_indices");
     if (problem.samples == 0 || problem.frames == 0) return;
     require(problem.scores && factors && destination, "scores, factors or destination is NULL");
     backend_for(problem).scale_gradient(problem, factors, destination, accumulate);

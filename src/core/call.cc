@@ -49,7 +49,7 @@ void Call::compute(int stages, alignloss_buffers buffers) const {
   void* const saved = buffers.saved;
   const size_t saved_bytes = saved_size();
   validate_buffers(problem_, stages, buffers, saved_bytes, workspace_size(stages, saved));
-  if (problem_.samples == 0 && problem_.rows == 0) return;
+  if (problem_.stored_samples() == 0 && problem_.rows == 0) return;
   buffers.workspace = aligned(buffers.workspace);
   if (!needs_copy(saved)) return backend_.compute(problem_, stages, buffers);
 
@@ -63,8 +63,8 @@ void Call::compute(int stages, alignloss_buffers buffers) const {
 }
 
 size_t Call::align_workspace_size() const {
-  require(!problem_.row_nodes && problem_.chunk_frames == problem_.frames,
-          "alignloss_align takes no row_nodes and no chunk");
+  require(!problem_.row_nodes && problem_.chunk_frames == problem_.frames && !problem_.inputs,
+          "alignloss_align takes no row_nodes, no chunk and no input_indices");
   return Arena::kAlignment + backend_.align(problem_, nullptr);
 }
 

@@ -26,6 +26,8 @@ static const alignloss_option alignloss_options[] = {
     ALIGNLOSS_OPTION(sigma, ALIGNLOSS_REAL),
     ALIGNLOSS_OPTION(arc_steps, ALIGNLOSS_LIST),
     ALIGNLOSS_OPTION(best_path, ALIGNLOSS_INTEGER),
+    ALIGNLOSS_OPTION(inputs, ALIGNLOSS_INTEGER),
+    ALIGNLOSS_OPTION(input_indices, ALIGNLOSS_LIST),
 };
 #undef ALIGNLOSS_OPTION
 

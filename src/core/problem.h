@@ -60,6 +60,8 @@ struct Problem : alignloss_problem {
   ALIGNLOSS_HOST_DEVICE int64_t stored_rows() const {
     return row_nodes ? rows : samples * chunk_frames * positions;
   }
+  // The scores and the gradient hold so many.
+  int64_t stored_samples() const { return inputs ? inputs : samples; }
   int real_bytes() const { return dtype == ALIGNLOSS_FLOAT64 ? 8 : 4; }
   int score_bytes() const { return dtype >= ALIGNLOSS_FLOAT16 ? 2 : real_bytes(); }
   // The longest target that can have an alignment, which is what workspaces are sized for.

@@ -27,6 +27,7 @@ void require_choice(const char* name, int64_t value, int64_t last) {
 
 void validate_shape(const Problem& p) {
   require_dimension("samples", p.samples, 0);
+  require_dimension("inputs", p.inputs, 0);
   require_dimension("frames", p.frames, 0);
   require_dimension("classes", p.classes, 1);
   require_dimension("labels in a target", p.max_target_length, 0);
@@ -34,7 +35,8 @@ void validate_shape(const Problem& p) {
 
   const double rows = (p.samples + 1.0) * (p.frames + 1.0) * p.positions;
   const double cells = p.is_transducer ? rows : rows * (p.longest_alignable_target() + 1);
-  require(std::max(cells, rows * p.classes) <= kMaxCells, "the problem is too large: ", p.samples,
+  const double scores = p.classes * (p.inputs ? (p.inputs + 1.0) * (p.frames + 1.0) : rows);
+  require(std::max(cells, scores) <= kMaxCells, "the problem is too large: ", p.stored_samples(),
           " samples of ", p.frames, " frames, ", p.classes, " classes and ", p.max_target_length,
           " labels pass the limit of 2^48 scores or lattice cells");
 }
@@ -162,6 +164,7 @@ void validate_stages(const Problem& p, int stages) {
       "stages is ", stages, ", but must be one stage or consecutive ones");
   require(p.chunk_frames == p.frames || !(stages & ALIGNLOSS_LATTICE),
           "a chunk of frames suits only a gather or a scatter run alone");
+  require(!p.inputs || stages != ALIGNLOSS_CLEAR, "ALIGNLOSS_CLEAR takes no input_indices");
 }
 
 void validate_buffers(const Problem& p, int stages, const alignloss_buffers& buffers,
@@ -171,7 +174,7 @@ void validate_buffers(const Problem& p, int stages, const alignloss_buffers& buf
   }
   require_memory("workspace", buffers.workspace, buffers.workspace_bytes, workspace_bytes);
 
-  const bool no_rows = p.stored_rows() == 0;
+  const bool no_rows = p.inputs ? p.frames == 0 : p.stored_rows() == 0;
   require(p.scores || no_rows || !(stages & (ALIGNLOSS_GATHER | ALIGNLOSS_SCATTER)),
           "scores is NULL");
   require(buffers.loss || p.samples == 0 || !(stages & ALIGNLOSS_LATTICE), "loss is NULL");

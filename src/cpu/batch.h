@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/backend.h"
+#include "core/input_groups.h"
 #include "core/reduction.h"
 #include "cpu/rows/worker.h"
 #include "cpu/runtime/thread_pool.h"
@@ -23,12 +24,13 @@ class Batch {
         sample_threads_(std::min<int64_t>(threads_, problem.samples)),
         // A transducer's samples are too few and too large to balance the threads or stay in cache.
         goes_by_sample_(runs(ALIGNLOSS_LATTICE) && problem.samples >= threads_ &&
-                        !problem.is_transducer && !problem.row_nodes),
+                        !problem.is_transducer && !problem.row_nodes && !sums_gradients()),
         workspace_(buffers.workspace),
         saved_(buffers.saved),
         first_labels_(workspace_.take<int64_t>(problem.samples)),
         workers_(problem, threads_, workspace_),
         lattices_(problem, runs(ALIGNLOSS_LATTICE) ? sample_threads_ : 0, workspace_),
+        shared_(problem, pass, threads_, Table::most_picks(problem), workspace_),
         tables_(problem, goes_by_sample_ && !pass.has_saved ? threads_ : problem.samples,
                 pass.has_saved ? saved_ : workspace_) {}
 
@@ -37,6 +39,7 @@ class Batch {
 
   void compute() const {
     problem_.find_first_labels(first_labels_);
+    if (runs(ALIGNLOSS_GATHER) && shared()) shared_.normalise();
     goes_by_sample_ ? compute_by_sample() : compute_by_stage();
     if (runs(ALIGNLOSS_LATTICE) && buffers_.reduction) {
       problem_.dtype == ALIGNLOSS_FLOAT64 ? write_total<double>() : write_total<float>();
@@ -45,6 +48,8 @@ class Batch {
 
  private:
   bool runs(int stages) const { return pass_.stages & stages; }
+  bool sums_gradients() const { return problem_.inputs && runs(ALIGNLOSS_SCATTER); }
+  const SharedInputs* shared() const { return shares_gather(problem_) ? &shared_ : nullptr; }
   Sample sample(int64_t n) const { return {n, first_labels_[n]}; }
 
   // Each thread takes a sample through every stage while its rows are in cache.
@@ -54,7 +59,7 @@ class Batch {
       const Table table = tables_[pass_.has_saved ? n : thread];
       if (runs(ALIGNLOSS_GATHER)) {
         table.start(sample(n));
-        worker.gather_all(sample(n), table);
+        worker.gather_all(sample(n), table, shared());
       }
       run_lattice(n, table, thread);
       if (runs(ALIGNLOSS_SCATTER)) worker.scatter_all(sample(n), table, buffers_);
@@ -71,13 +76,22 @@ class Batch {
       }
     }
     if (runs(ALIGNLOSS_GATHER)) {
-      share_rows([](auto& worker, const auto&... place) { worker.gather(place...); });
+      share_rows([&](auto& worker, const auto&... place) { worker.gather(place..., shared()); });
     }
     if (runs(ALIGNLOSS_LATTICE)) {
       parallel_for(sample_threads_, problem_.samples,
                    [&](int64_t n, int thread) { run_lattice(n, tables_[n], thread); });
     }
-    if (runs(ALIGNLOSS_SCATTER)) {
+    if (sums_gradients()) {
+      if constexpr (Table::kCanShareInputs) {
+        const auto solved_at = [&](const Run& run) -> SharedInputs::Solved {
+          const Table table = tables_[run.sample];
+          return {table.outcome(), table.picks(sample(run.sample), run, 0, nullptr),
+                  table.tile_of(run)};
+        };
+        shared_.scatter(std::cref(solved_at), buffers_);
+      }
+    } else if (runs(ALIGNLOSS_SCATTER)) {
       share_rows([&](auto& worker, const auto&... place) { worker.scatter(place..., buffers_); });
     }
   }
@@ -136,6 +150,7 @@ class Batch {
   int64_t* first_labels_;
   Repeated<Worker> workers_;
   Repeated<Lattice> lattices_;
+  SharedInputs shared_;
   Repeated<Table> tables_;
 };
 

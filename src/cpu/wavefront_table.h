@@ -43,6 +43,7 @@ class WavefrontTable {
  public:
   using Real = RealType;
 
+  static constexpr bool kCanShareInputs = false;
   static int64_t most_picks(const Problem& problem) {
     int64_t most = 0;
     for (int s = 0; s < Shape::kSoftmaxes; ++s)

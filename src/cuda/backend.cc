@@ -9,7 +9,8 @@ namespace alignloss::cuda {
 
 // Rows and blocks are numbered in 32 bits. The tables for this many take tens of gigabytes.
 void CudaBackend::require_countable_rows(const Problem& p) {
-  const int64_t rows = std::max(p.rows, p.samples * std::max<int64_t>(p.frames, 1) * p.positions);
+  const int64_t rows = std::max(
+      p.rows, std::max(p.samples, p.inputs) * std::max<int64_t>(p.frames, 1) * p.positions);
   require(rows <= int64_t{1} << 29, "the problem is too large: it has ", rows,
           " rows of scores, and the limit on CUDA is 2^29");
 }

@@ -12,8 +12,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/lattice/best_path.cuh"
-#include "cuda/rows/gather.cuh"
-#include "cuda/rows/scatter.cuh"
+#include "cuda/rows/shared_inputs.cuh"
 #include "cuda/self_check.h"
 #include "cuda/upload.h"
 
@@ -54,6 +53,7 @@ class Stages {
     } else if (runs(ALIGNLOSS_LOSS)) {
       lattice_.emplace(problem, pass, workspace_);
     }
+    if constexpr (Table::kCanShareInputs) shared_.emplace(problem, pass, table_, workspace_);
   }
 
   size_t saved_size() const { return saved_.bytes_needed(); }
@@ -61,6 +61,9 @@ class Stages {
 
   void enqueue() const {
     void* const stream = problem_.stream;
+    if constexpr (Table::kCanShareInputs) {
+      if (runs(ALIGNLOSS_GATHER | ALIGNLOSS_SCATTER)) shared_->upload();
+    }
     if (upload_) {
       launch(keep_samples<Table>, problem_.samples, kSampleThreads, stream, upload_->enqueue(),
              table_);
@@ -70,7 +73,7 @@ class Stages {
       on_rows(gather<Score, Table>, without_scores(problem_));
     }
     if (runs(ALIGNLOSS_GATHER)) {
-      on_rows(gather<Score, Table>, problem_);
+      enqueue_gather();
       if (lattice_) lattice_->follow_gather(table_);
     }
     if (runs(ALIGNLOSS_LATTICE)) {
@@ -83,11 +86,25 @@ class Stages {
                stream, problem_, table_, static_cast<Real*>(buffers_.occupancy));
       }
     }
-    if (runs(ALIGNLOSS_SCATTER)) on_rows(scatter<Score, Table>, problem_, buffers_);
+    if (runs(ALIGNLOSS_SCATTER)) enqueue_scatter();
   }
 
  private:
   bool runs(int any_of_stages) const { return pass_.stages & any_of_stages; }
+
+  void enqueue_gather() const {
+    if constexpr (Table::kCanShareInputs) {
+      if (shares_gather(problem_)) return shared_->gather();
+    }
+    on_rows(gather<Score, Table>, problem_);
+  }
+
+  void enqueue_scatter() const {
+    if constexpr (Table::kCanShareInputs) {
+      if (problem_.inputs) return shared_->scatter(buffers_);
+    }
+    on_rows(scatter<Score, Table>, problem_, buffers_);
+  }
 
   void enqueue_lattice() const {
     if constexpr (kHasArcs<Table>) {
@@ -110,6 +127,7 @@ class Stages {
   Table table_;
   std::optional<IntegerUpload> upload_;
   std::optional<Lattice> lattice_;
+  std::optional<SharedInputs<Score, Table>> shared_;
   Arrival* arrivals_ = nullptr;
 };
 

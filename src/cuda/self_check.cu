@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/input_groups.h"
 #include "cuda/launch.cuh"
 #include "cuda/numbers.cuh"
 
@@ -94,6 +95,10 @@ Problem describe_example(const KnownAnswer& answer, const Problem& first_use) {
   p.positions = p.is_transducer ? kLabels + 1 : 1;
   p.target_lengths.data = kTargetLengths;
   answer.add_options(p);
+  static constexpr int32_t kSwapped[kSamples] = {1, 0};
+  if (shares_gather(first_use) && !first_use.best_path) {
+    p.inputs = kSamples, p.input_indices = {kSwapped, kSamples};
+  }
   p.tokens = p.classes;
   set_dense_strides(p);
   answer.spec.resolve(p);
@@ -107,7 +112,8 @@ std::vector<int32_t> example_labels(int spacing) {
 }
 
 // Spread out, the example has masked classes between its tokens, and its rows are stored from last
-// to first under a map. Its answer is the same.
+// to first under a map. With `inputs`, its two samples read each other's place. Its answer is the
+// same.
 template <typename Score>
 Figures compute_example(const Backend& backend, Problem p, bool is_spread) {
   const int64_t classes = p.classes, tokens = p.tokens, nodes = p.nodes();
@@ -115,8 +121,10 @@ Figures compute_example(const Backend& backend, Problem p, bool is_spread) {
   p.classes += tokens * (spacing - 1), p.tokens *= spacing;
   set_dense_strides(p);
   Mirrored<int64_t> row_nodes(nodes, p.stream);
-  for (int64_t i = 0; i < nodes; ++i) row_nodes[i] = is_spread ? nodes - 1 - i : i;
-  if (is_spread) p.row_nodes = row_nodes.upload(), p.rows = nodes;
+  for (int64_t i = 0; i < nodes; ++i) {
+    row_nodes[i] = p.inputs ? (i + nodes / 2) % nodes : is_spread ? nodes - 1 - i : i;
+  }
+  if (is_spread && !p.inputs) p.row_nodes = row_nodes.upload(), p.rows = nodes;
   const auto place_of = [&](int64_t i) {
     const int64_t c = i % classes;
     return row_nodes[i / classes] * p.classes + c + std::min(c, tokens) * (spacing - 1);
@@ -183,9 +191,15 @@ void judge(const KnownAnswer& answer, const Problem& first_use, int device, Figu
 
 void SelfCheck::precede(const Problem& problem) {
   if (is_checking) return;
+  if (shares_gather(problem)) {  // Strides of 0 may only be unset, as for alignloss_prepare.
+    Problem single = problem;
+    single.samples = 1, single.inputs = 0;
+    precede(single);
+  }
   int device;
   check(cudaGetDevice(&device));
-  const std::tuple family(device, problem.dtype, problem.backend, problem.best_path != 0);
+  const std::tuple family(device, problem.dtype, problem.backend, problem.best_path != 0,
+                          shares_gather(problem));
   const auto has_passed = [&] {
     const std::lock_guard<std::mutex> lock(mutex_);
     return passed_.count(family) > 0;

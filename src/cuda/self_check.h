@@ -43,7 +43,8 @@ class SelfCheck {
   const Backend& backend_;
   const KnownAnswer answer_;
   std::mutex mutex_;
-  std::set<std::tuple<int, int32_t, int32_t, bool>> passed_;  // Device, dtype, backend, best path.
+  // By device, dtype, backend, best path and shared inputs.
+  std::set<std::tuple<int, int32_t, int32_t, bool, bool>> passed_;
 };
 
 }  // namespace alignloss::cuda

@@ -49,6 +49,12 @@ class Courier {
 
 }  // namespace
 
+void upload_words(const int32_t* words, int64_t count, int32_t* destination, void* stream) {
+  Courier courier(destination, stream);
+  for (int64_t i = 0; i < count; ++i) courier.append(words[i]);
+  courier.send();
+}
+
 // Unlike the self check, an empty parcel can be sent while a graph is being captured.
 void CudaBackend::require_kernels_to_launch(void* stream) { launch(unpack, 1, 1, stream, {}); }
 

@@ -6,6 +6,8 @@
 
 namespace alignloss::cuda {
 
+void upload_words(const int32_t* words, int64_t count, int32_t* destination, void* stream);
+
 class IntegerUpload {
  public:
   IntegerUpload(const Problem& problem, Arena& workspace);

@@ -12,6 +12,10 @@ foreach(isa baseline avx2 avx512)
   endif()
 endforeach()
 
+add_executable(shared_inputs shared_inputs.cc)
+target_link_libraries(shared_inputs PRIVATE alignloss)
+add_test(NAME shared_inputs COMMAND shared_inputs)
+
 add_executable(threads threads.cc)
 target_link_libraries(threads PRIVATE alignloss Threads::Threads)
 add_test(NAME threads COMMAND threads)

@@ -21,6 +21,12 @@ def wildcards(logits, targets, *lengths):
     return ours.ctc_loss(logits.log_softmax(-1), targets, *lengths, wildcard=C)
 
 
+def shared_inputs(logits, targets, frames, counts):
+    return ours.ctc_loss(
+        logits, targets, frames[:2], counts, from_logits=True, input_indices=[0, 1, 0]
+    )
+
+
 def linear_tdt(*arguments):
     return ours.linear_rnnt_loss(*arguments, blank=0, durations=DURATIONS, sigma=0.05)
 
@@ -57,6 +63,7 @@ CAPTURABLE = {
     ),
 }
 FEATURES = CAPTURABLE | {
+    "shared inputs": (shared_inputs, [(2 * T, 2, C)]),
     "linear ctc": (ours.linear_ctc_loss, [(2 * T, N, H), (C, H), (C,)]),
     "linear rnnt": (functools.partial(ours.linear_rnnt_loss, blank=0), [*LINEAR, (C, H), (C,)]),
     "linear tdt": (linear_tdt, [*LINEAR, (C + 4, H), (C + 4,)]),

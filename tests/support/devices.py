@@ -92,7 +92,8 @@ class Call:
     """One case's arrays, laid out between guards in one block of poisoned device memory.
 
     With `row_nodes`, the scores and the gradient are just those nodes' rows. With `occupancy`,
-    `run` returns that third. Other options go to the binding by name.
+    `run` returns that third. `inputs` are the scores that `input_indices` name. Other options
+    go to the binding by name.
     """
 
     def __init__(
@@ -110,6 +111,7 @@ class Call:
         scale=None,
         row_nodes=None,
         occupancy=False,
+        inputs=None,
         backend="native",
         **options,
     ):
@@ -121,7 +123,9 @@ class Call:
         )
         self.integers = {name: np.ascontiguousarray(a, integer_type) for name, a in integers}
         self.inputs = self.integers.copy() if on_device else {}
-        self.scores = np.ascontiguousarray(self._swap(case.scores))
+        self.scores = np.ascontiguousarray(self._swap(case.scores if inputs is None else inputs))
+        if inputs is not None:
+            options["inputs"] = len(inputs)
         if row_nodes is not None:
             self.inputs["row_nodes"] = np.asarray(row_nodes, np.int64)
             rows = case.scores.reshape(-1, case.scores.shape[-1])
@@ -143,6 +147,7 @@ class Call:
             "backend": _binding.BACKENDS[backend],
         }
         self.options |= case.options | options
+        self.score_strides = self.options["strides"]
 
         self.inputs["scores"] = self.scores
         if scale is not None:
@@ -218,7 +223,7 @@ class Call:
             rows = {"chunk_start": first, "chunk_frames": count or 0}
             skipped = first * self.options["strides"][1] * self.scores.itemsize
         scores = address_of("scores") + skipped if stages & (GATHER | SCATTER) else 0
-        problem = self.problem(address_of, scores=scores, **rows)
+        problem = self.problem(address_of, scores=scores, strides=self.score_strides, **rows)
         saved = address_of("saved") if keeps_saved else 0
         # At the end of its place, so that a pass that takes more than it asked for hits the guard.
         workspace_bytes = problem.workspace_size(stages, saved)

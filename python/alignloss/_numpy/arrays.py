@@ -102,7 +102,7 @@ def describe(
     return _binding.Problem(
         kind=kind,
         dtype=_dtype_code(scores.dtype),
-        shape=scores.shape,
+        shape=options.pop("shape", scores.shape),
         scores=scores,
         strides=element_strides(scores),
         blank=blank,

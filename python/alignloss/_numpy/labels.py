@@ -5,11 +5,14 @@ Types and shapes are checked here; values are checked by the core.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .. import _binding
 
 Integers = NDArray[np.signedinteger[Any]]
 
@@ -87,6 +90,43 @@ class Labels:
         for n, row in enumerate(rows):
             padded[n, : len(row)] = row
         return padded
+
+
+class InputIndices:
+    """Names each target's input, for CTC scores of a batch-major `shape`.
+
+    Attributes:
+        shape: That of the batch as the core counts it, with one sample for each target.
+        options: For `_binding.Problem`.
+    """
+
+    def __init__(self, shape: Sequence[int], input_indices: Any) -> None:
+        self._inputs, self._frames, classes = shape
+        if isinstance(input_indices, range) or hasattr(input_indices, "shape"):
+            sizes = getattr(input_indices, "shape", None) or (len(input_indices),)
+            _binding.check_sizes((math.prod(sizes), self._frames, 1), ())
+        array = _as_numbers("input_indices", input_indices)
+        if array.ndim != 1:
+            raise ValueError(f"input_indices has shape {array.shape}, but must be (M,)")
+        self.indices = _as_integers("input_indices", array)
+        for m in np.flatnonzero((self.indices < 0) | (self.indices >= self._inputs))[:1]:
+            raise ValueError(
+                f"input_indices: target {m} names input {self.indices[m]}, but the scores hold "
+                f"{self._inputs} inputs"
+            )
+        self.shape = (len(array), self._frames, classes)
+        self.options = {"inputs": self._inputs, "input_indices": self.indices.tolist()}
+
+    def lengths_by_target(self, input_lengths: Any) -> Integers | None:
+        lengths = as_lengths("input_lengths", input_lengths, self._inputs, self._frames)
+        if lengths is None:
+            return None
+        for n in np.flatnonzero((lengths < 0) | (lengths > self._frames))[:1]:
+            raise ValueError(
+                f"input_lengths: sample {n} has length {lengths[n]}, but must be from 0 to the "
+                f"{self._frames} frames given"
+            )
+        return lengths[self.indices]
 
 
 def check_target_shape(shape: tuple[int, ...], samples: int, *, has_lengths: bool) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from .. import _binding
 from . import arrays
 from .arrays import Array
-from .labels import Labels
+from .labels import InputIndices, Labels
 from .options import as_durations, wildcard_options
 
 
@@ -27,6 +27,7 @@ def ctc_loss(
     zero_infinity: bool = False,
     wildcard: int | None = None,
     wildcard_log_prob: float = -0.7,
+    input_indices: ArrayLike | None = None,
 ) -> Array:
     """The CTC loss of each sample: -log of the summed probability of its target's alignments.
 
@@ -47,6 +48,8 @@ def ctc_loss(
         zero_infinity: A sample with no alignment costs 0, not `inf`.
         wildcard: An integer of C or more that targets may hold, for a stretch with no transcript.
             It is a label whose log-probability is `wildcard_log_prob` in every frame.
+        input_indices: (M,) names each target's sample, so that many targets can share one. There
+            are then M targets, target lengths and losses, and still N input lengths.
 
     Returns:
         (N,) in float32, or in float64 for float64 scores.
@@ -65,6 +68,7 @@ def ctc_loss(
         blank=blank,
         from_logits=from_logits,
         zero_infinity=zero_infinity,
+        input_indices=input_indices,
         **wildcard_options(wildcard, wildcard_log_prob),
     )
     return call.loss()
@@ -83,11 +87,13 @@ def ctc_loss_and_grad(
     out: Array | None = None,
     wildcard: int | None = None,
     wildcard_log_prob: float = -0.7,
+    input_indices: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """`ctc_loss`, and the gradient of its sum.
 
-    From logits, a frame's gradient is its softmax minus each class's occupancy. The other arguments
-    are those of `ctc_loss`.
+    From logits, a frame's gradient is its softmax minus each class's occupancy. With
+    `input_indices`, a sample's gradient is the sum over its targets. The other arguments are those
+    of `ctc_loss`.
 
     Args:
         out: Receives the gradient. If it is `scores` itself, the gradient takes no new memory.
@@ -109,6 +115,7 @@ def ctc_loss_and_grad(
         blank=blank,
         from_logits=from_logits,
         zero_infinity=zero_infinity,
+        input_indices=input_indices,
         **wildcard_options(wildcard, wildcard_log_prob),
     )
     return call.loss_and_gradient(out)
@@ -300,13 +307,24 @@ class _Call:
     """A problem, and the arrays that it points at."""
 
     def __init__(
-        self, kind: int, scores: Array, layout: str, labels: tuple[Any, Any, Any], **options: Any
+        self,
+        kind: int,
+        scores: Array,
+        layout: str,
+        labels: tuple[Any, Any, Any],
+        input_indices: Any = None,
+        **options: Any,
     ) -> None:
         self._scores, self._layout = scores, layout
         batch = arrays.batch_major(scores, layout)
-        self._samples = len(batch)
-        self._labels = Labels(batch.shape, *labels)
-        self._problem = arrays.describe(kind, batch, self._labels, **options)
+        shape = batch.shape
+        if input_indices is not None:
+            shared = InputIndices(shape, input_indices)
+            shape, options = shared.shape, options | shared.options
+            labels = (labels[0], shared.lengths_by_target(labels[1]), labels[2])
+        self._samples = shape[0]
+        self._labels = Labels(shape, *labels)
+        self._problem = arrays.describe(kind, batch, self._labels, shape=shape, **options)
 
     def loss(self) -> Array:
         return self._compute(_binding.GATHER | _binding.LATTICE)

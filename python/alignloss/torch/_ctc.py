@@ -14,6 +14,7 @@ from ._core import arguments
 from ._core.arguments import GivenLabels, Lengths
 from ._core.errors import ArgumentError
 from ._core.problem import Problem, batch_major
+from ._shared_inputs import shared_ctc_loss
 
 LOSS = Loss(
     "ctc_loss",
@@ -42,6 +43,7 @@ def ctc_loss(
     backend: str = "native",
     wildcard: int | None = None,
     wildcard_log_prob: float = -0.7,
+    input_indices: Lengths | None = None,
 ) -> Tensor:
     """Replaces `torch.nn.functional.ctc_loss`. `alignloss.ctc_loss` has the equation.
 
@@ -58,6 +60,8 @@ def ctc_loss(
         backend: On CUDA, "cudnn" uses cuDNN for the batches that it can take.
         wildcard: An integer of C or more that targets may hold. It is a label that matches any
             frame, with the log-probability `wildcard_log_prob`.
+        input_indices: (M,) names each target's sample, so that many targets can share one. There
+            are then M targets, target lengths and losses, and still N input lengths.
 
     Returns:
         One number, or (N,) with no reduction. It is float32, or float64 for float64 scores.
@@ -76,7 +80,10 @@ def ctc_loss(
     }
     if wildcard is not None:
         options |= wildcard_options(wildcard, wildcard_log_prob, ArgumentError)
-    return LOSS.compute(log_probs, (targets, input_lengths, target_lengths), reduction, options)
+    labels = (targets, input_lengths, target_lengths)
+    if input_indices is not None:
+        return shared_ctc_loss(LOSS.batched(log_probs), labels, input_indices, reduction, options)
+    return LOSS.compute(log_probs, labels, reduction, options)
 
 
 def ctc_loss_with_blank_labels(
@@ -164,7 +171,12 @@ class CTCLoss(torch.nn.Module):
         super().__setstate__(defaults | state)
 
     def forward(
-        self, log_probs: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths
+        self,
+        log_probs: Tensor,
+        targets: Tensor,
+        input_lengths: Lengths,
+        target_lengths: Lengths,
+        input_indices: Lengths | None = None,
     ) -> Tensor:
         return ctc_loss(
             log_probs,
@@ -178,4 +190,5 @@ class CTCLoss(torch.nn.Module):
             backend=self.backend,
             wildcard=self.wildcard,
             wildcard_log_prob=self.wildcard_log_prob,
+            input_indices=input_indices,
         )

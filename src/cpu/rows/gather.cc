@@ -105,9 +105,8 @@ void gather(const Problem& problem, const Run& run, const Picks& picks, void* li
     const auto scores =
         rows_of<const Score>(problem, run, problem.scores, problem.score_strides, picks);
     const bool from_logits = !problem.from_log_probs;
-    // A transposed tile costs the same however few of its rows are used.
     const int64_t longest = picks.own ? kShortRow * 3 / 4 : kShortRow;  // Few picks repay it less.
-    if (from_logits && picks.classes <= longest && run.used >= kTile / 4) {
+    if (from_logits && picks.classes <= longest && run.used >= kLeastTransposedRows) {
       gather_short_rows(scores, run.used, picks, tile);
     } else {
       gather_long_rows(scores, run.used, from_logits, picks, tile, staging);

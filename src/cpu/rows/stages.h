@@ -8,6 +8,8 @@ namespace alignloss::cpu::ALIGNLOSS_ISA {
 // Row by row, a small vocabulary would spend its time reducing across lanes and moving single
 // scores. Rows up to this long are transposed, which needs neither.
 constexpr int kShortRow = 64;
+// A transposed tile costs the same however few of its rows are used.
+constexpr int kLeastTransposedRows = kTile / 4;
 
 // `tile` is a Tile of the problem's Real. `staging` has room for a line of scores per pick: a tile
 // passes through it in the scores' own type, so that whole vectors convert them.

@@ -1,6 +1,7 @@
 // Takes runs between the stored rows and a sample's table, whose layout is the loss's own:
 //
 //   Table::most_picks(problem)   the most picks in one softmax of a row
+//   Table::kCanShareInputs       whether every run is a tile, as shared_inputs.h needs
 //   table.softmaxes()            how many softmaxes a row holds
 //   table.picks(sample, run, s, own)   softmax s; `own` is room for a class per row
 //   table.tile_of(run)           the run's tile, if the table holds it as one, or else null
@@ -11,7 +12,7 @@
 
 #include "core/arena.h"
 #include "core/outcome.h"
-#include "cpu/rows/stages.h"
+#include "cpu/rows/shared_inputs.h"
 #include "cpu/runtime/interrupt.h"
 
 namespace alignloss::cpu::ALIGNLOSS_ISA {
@@ -31,14 +32,16 @@ class RowWorker {
         tile_(arena.take<Real[kTile]>(Lines::kPicked + Table::most_picks(problem))),
         staging_(arena.take<Real[kTile]>(Table::most_picks(problem))) {}
 
-  void gather(Sample sample, const Run& run, const Table& table) const {
+  // `shared` is null unless samples share their inputs.
+  void gather(Sample sample, const Run& run, const Table& table, const SharedInputs* shared) const {
     fill_table(sample, run, table, [&](const Picks& picks, Real(*tile)[kTile]) {
+      if (shared) return shared->gather(run, picks, tile, staging_);
       ALIGNLOSS_ISA::gather(problem_, run, picks, tile, staging_);
     });
   }
 
-  void gather_all(Sample sample, const Table& table) const {
-    for_all_runs(sample, [&](const Run& run) { gather(sample, run, table); });
+  void gather_all(Sample sample, const Table& table, const SharedInputs* shared = nullptr) const {
+    for_all_runs(sample, [&](const Run& run) { gather(sample, run, table, shared); });
   }
   void scatter_all(Sample sample, const Table& table, const alignloss_buffers& buffers) const {
     for_all_runs(sample, [&](const Run& run) { scatter(sample, run, table, buffers); });

@@ -61,6 +61,7 @@ BackendChoice choose_backend(const Problem& p) {
   if (p.dtype != ALIGNLOSS_FLOAT32) return native("cuDNN takes only float32");
   if (p.from_log_probs) return native("cuDNN takes only logits");
   if (p.row_nodes) return native("cuDNN takes no row_nodes");
+  if (p.inputs) return native("cuDNN takes no input_indices");
   if (p.integers_on_device) return native("cuDNN needs the labels and lengths on the host");
   if (p.samples == 0) return native("the batch is empty");
   if (p.frames * p.samples * p.classes > INT32_MAX) {

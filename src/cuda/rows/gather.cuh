@@ -30,12 +30,11 @@ __device__ Normaliser<Real> find_best_slot(const RowGroup& group, const Part& pa
   return {best, best < kInfinity<Real> ? 0 : kNotANumber<Real>};
 }
 
-// With no scores, it leaves each node without arcs.
-template <typename Score, typename Table, typename Real = RealOf<Score>>
-__global__ void __launch_bounds__(kRowThreads, (kRowBlocks<Score, Table::kParts>))
-    gather(Problem problem, RowGrid grid, Table table) {
-  const RowGroup group(grid);
-  const Row row(problem, group);
+// `normalise(scores, part)` gives a softmax's normaliser. With no scores, the node gets no arcs.
+template <typename Score, typename Table, typename Normalise, typename Real = RealOf<Score>>
+__device__ __forceinline__ void gather_row(const Problem& problem, const RowGroup& group,
+                                           const Row& row, const Table& table,
+                                           Normalise normalise) {
   const Node node = table.node(row);
   const bool is_read = node.is_used() && node.of.plan != Plan::kBadIntegers;
   const Score* scores = row.in(static_cast<const Score*>(problem.scores), problem.score_strides);
@@ -47,9 +46,9 @@ __global__ void __launch_bounds__(kRowThreads, (kRowBlocks<Score, Table::kParts>
 #pragma unroll
   for (int p = 0; p < Table::kParts; ++p) {
     const Part part = is_read ? table.part(problem, node, p) : Part{};
-    Normaliser<Real> normaliser =
-        problem.from_log_probs ? find_best_slot<Real>(group, part, score_of)
-                               : find_normaliser(group, scores + part.first_class, part.classes);
+    Normaliser<Real> normaliser = problem.from_log_probs
+                                      ? find_best_slot<Real>(group, part, score_of)
+                                      : normalise(scores, part);
     // A transducer's lattice may get such rows among logits, and must be able to read both alike.
     if (problem.from_log_probs && problem.is_transducer) normaliser.shift = 0;
     if (is_read && group.rank == 0) table.normalisers[node.index * Table::kParts + p] = normaliser;
@@ -61,6 +60,16 @@ __global__ void __launch_bounds__(kRowThreads, (kRowBlocks<Score, Table::kParts>
       }
     }
   }
+}
+
+template <typename Score, typename Table>
+__global__ void __launch_bounds__(kRowThreads, (kRowBlocks<Score, Table::kParts>))
+    gather(Problem problem, RowGrid grid, Table table) {
+  const RowGroup group(grid);
+  gather_row<Score>(problem, group, Row(problem, group), table,
+                    [&](const Score* scores, const Part& part) {
+                      return find_normaliser(group, scores + part.first_class, part.classes);
+                    });
 }
 
 // The problem whose gather is ALIGNLOSS_CLEAR.

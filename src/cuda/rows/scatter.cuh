@@ -17,6 +17,25 @@ struct Claims {
   Real occupancy, weighted, largest, others;
 };
 
+template <typename Table, typename Real = typename Table::Real>
+__device__ Claim<Real> claim_of_slot(const Problem& problem, const Table& table, const Node& node,
+                                     int slot) {
+  const Real occupancy = table.occupancy(node, slot);
+  return table.claim(problem, node, slot,
+                     {table.class_of(problem, node, slot), occupancy, occupancy});
+}
+
+// For a slot whose score lies `gap` from the row's best, where other classes get weight * e^gap.
+template <typename Real>
+__device__ Real slot_gradient(const Problem& problem, Claim<Real> claim, Claims<Real> claims,
+                              Real full, Real weight, Real gap, Real excess) {
+  const Real plain = -claim.weighted / full;
+  if (problem.from_log_probs) return plain;
+  // In a trained model the best class's two terms cancel, but the other classes' do not.
+  return gap == 0 && claim.weighted == claims.largest ? claims.others / full - weight * excess
+                                                      : plain + weight * exp_nonpositive(gap);
+}
+
 template <typename Score, typename Table, typename Real = RealOf<Score>>
 __global__ void __launch_bounds__(kRowThreads, (kRowBlocks<Score, Table::kParts>))
     scatter(Problem problem, RowGrid grid, Table table, alignloss_buffers buffers) {
@@ -32,11 +51,7 @@ __global__ void __launch_bounds__(kRowThreads, (kRowBlocks<Score, Table::kParts>
   const Real scale = is_aligned ? scale_of<Real>(problem, buffers, node.sample, node.of.labels) : 1;
   const Real limit = problem.clamp > 0 ? Real(problem.clamp) : kInfinity<Real>;
   const auto finish = [=](Real gradient) { return fmin(fmax(gradient, -limit), limit) * scale; };
-  const auto claim_of = [&](int slot) {
-    const Real occupancy = table.occupancy(node, slot);
-    return table.claim(problem, node, slot,
-                       {table.class_of(problem, node, slot), occupancy, occupancy});
-  };
+  const auto claim_of = [&](int slot) { return claim_of_slot(problem, table, node, slot); };
 
 #pragma unroll
   for (int p = 0; p < Table::kParts; ++p) {
@@ -73,15 +88,9 @@ __global__ void __launch_bounds__(kRowThreads, (kRowBlocks<Score, Table::kParts>
     for (int slot = part.first_slot + group.rank; slot < part.end_slot; slot += group.size) {
       const Claim<Real> claim = claim_of(slot);
       if (claim.class_index == kVacant) continue;
-      Real gradient = -claim.weighted / full;
-      if (!problem.from_log_probs) {
-        // In a trained model the best class's two terms cancel, but the other classes' do not.
-        const Real gap = table.scores[node.index * table.slots + slot] - normaliser.shift;
-        gradient = gap == 0 && claim.weighted == claims.largest
-                       ? claims.others / full - weight * normaliser.excess
-                       : gradient + weight * exp_nonpositive(gap);
-      }
-      out[claim.class_index] = Score(finish(gradient));
+      const Real gap = table.scores[node.index * table.slots + slot] - normaliser.shift;
+      out[claim.class_index] = Score(
+          finish(slot_gradient(problem, claim, claims, full, weight, gap, normaliser.excess)));
     }
   }
 }

@@ -52,6 +52,7 @@ struct Table {
   static constexpr int kParts = 1, kLeastRowThreads = 4;
   // Then a row's threads share its slots out, and do not each go through them all.
   static constexpr bool kHasManySlots = false;
+  static constexpr bool kCanShareInputs = false;  // As shared_inputs.cuh does.
 
   Table(const Problem& problem, Arena& arena, int parts, int slots)
       : frames(problem.frames),

@@ -17,6 +17,7 @@ template <typename RealType>
 class CtcTable {
  public:
   using Real = RealType;
+  static constexpr bool kCanShareInputs = true;
 
   struct Header {
     int64_t frames;

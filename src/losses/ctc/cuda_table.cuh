@@ -11,7 +11,7 @@ namespace alignloss::cuda {
 template <typename Real>
 struct CtcTable : Table<Real> {
   static constexpr int kLeastRowThreads = 16;
-  static constexpr bool kHasManySlots = true;
+  static constexpr bool kHasManySlots = true, kCanShareInputs = true;
   // Occupancy is in fixed point. Integer sums are exact, so atomics in any order give the same
   // bits.
   static constexpr Real kFullOccupancy = 0x1p62;

@@ -65,7 +65,7 @@ def _schema(signature: inspect.Signature) -> str:
 
 def _record(name: str, bound: inspect.BoundArguments) -> Any:
     for key, value in bound.arguments.items():
-        if key.endswith("_lengths") and value is not None:
+        if key.endswith(("_lengths", "_indices")) and value is not None:
             is_traced = isinstance(value, (list, tuple)) and any(map(torch.is_tensor, value))
             # While tracing, a size is a tensor, and must stay one to follow the input's shape.
             bound.arguments[key] = (

@@ -83,14 +83,19 @@ def as_own_tensors(labels: GivenLabels) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def as_lengths(lengths: Lengths) -> Tensor:
-    if type(lengths) is not Tensor and _is_masked(lengths):
-        raise ArgumentError("lengths are a masked array, whose mask would be ignored")
-    if not isinstance(lengths, Tensor):
-        try:
-            lengths = torch.tensor(lengths, device="cpu")
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ArgumentError(f"lengths are not an array of numbers: {error}") from None
+    lengths = as_integer_tensor("lengths", lengths)
     return lengths if lengths.dim() == 1 else lengths.reshape(-1)
+
+
+def as_integer_tensor(name: str, values: Lengths) -> Tensor:
+    if type(values) is not Tensor and _is_masked(values):
+        raise ArgumentError(f"{name} are a masked array, whose mask would be ignored")
+    if isinstance(values, Tensor):
+        return values
+    try:
+        return torch.tensor(values, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentError(f"{name} are not an array of numbers: {error}") from None
 
 
 def _is_masked(values: object) -> bool:

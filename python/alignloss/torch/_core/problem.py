@@ -44,11 +44,12 @@ class Problem:
     ) -> None:
         """Where the scores are only a part of the lattice, `shape` is the whole, batch-major.
 
-        They are then (rows, C) with `row_nodes`, or else the frames from `chunk_start` on.
+        They are then (rows, C) with `row_nodes`, or else the frames from `chunk_start` on. With
+        `input_indices`, `shape` has a sample for each target.
         """
         if shape is None:
             shape = batch_major(scores.shape)
-        elif row_nodes is None:
+        elif row_nodes is None and len(shape) == 4:
             options["chunk_frames"] = scores.shape[1]
         self.device, self.samples, self._real = scores.device, shape[0], real_type(scores)
         input_name = b"logit_lengths" if kind in (_binding.RNNT, _binding.TDT) else b"input_lengths"

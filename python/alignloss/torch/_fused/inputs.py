@@ -16,6 +16,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     torch.dtype: "ScalarType",
+    int | None: "int?",
     list[bool]: "bool[]",
     list[int] | None: "int[]?",
     **{kind: kind.__name__ for kind in (bool, int, float, str)},
