@@ -353,7 +353,10 @@ class Program:
             node.register_prehook(lambda g: (change(g[0], y), *g[1:]))
 
     def change(self):
-        self.logits.append(applied(self.choose(WAYS), self.choose(CHANGES), self.some_logits()))
+        way, change = self.choose(WAYS), self.choose(CHANGES)
+        if way == "watched" and change is CHANGES["foreach"]:
+            way = "plainly"  # Under a mode, PyTorch forgets to raise the tensor's version.
+        self.logits.append(applied(way, change, self.some_logits()))
 
     def keep_fused(self):
         change = CHANGES[self.choose(["log_softmax", "clone", "view", "rows", "joined"])]
@@ -380,13 +383,16 @@ class Program:
     def call_again(self):
         self.logits.append(applied(self.choose(WAYS), self.call_model, *self.inputs))
 
+    def has_changed_unseen(self):
+        """Where saved logits have, the unfused gradient differs between its own routes."""
+        return bool(UNSEEN & {*map(str, self.story)})
+
     def differentiate(self):
         total = sum(self.losses)
         inner = [x for x in (*self.logits, *self.hidden[:1]) if x.requires_grad]
         some = self.draw.sample(self.leaves + inner, 2 if inner else 1)
         ways = ["backward"] * 6 + ["twice", "each", "inputs", "grad"]
-        # After such a change of saved logits, the unfused gradient differs between its own routes.
-        how = self.choose(ways if UNSEEN & {*map(str, self.story)} else [*ways, "batched", "graph"])
+        how = self.choose(ways if self.has_changed_unseen() else [*ways, "batched", "graph"])
         if how == "each":
             for loss in self.losses:
                 loss.backward(retain_graph=True)
@@ -422,7 +428,8 @@ class Program:
             self.story.append(step.__name__.upper())
             step()
         self.see(*self.losses)
-        applied(self.choose(["plainly"] * 7 + ["watched"]), self.differentiate)
+        ways = ["plainly"] * 7 + ["watched"] * (not self.has_changed_unseen())
+        applied(self.choose(ways), self.differentiate)
         self.see(*self.logits)
         return self.seen
 
