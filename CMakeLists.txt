@@ -1,7 +1,4 @@
 cmake_minimum_required(VERSION 3.24)
-if(CMAKE_HOST_WIN32 OR CMAKE_SYSTEM_NAME STREQUAL "Windows")
-  message(FATAL_ERROR "alignloss does not build on Windows. Use WSL 2, which can use the GPU.")
-endif()
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(alignloss VERSION ${version} LANGUAGES C CXX)
@@ -37,14 +34,20 @@ include(cmake/cuda.cmake)
 add_subdirectory(src/cuda)
 
 if(ALIGNLOSS_PYTHON)
-  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+  if(SKBUILD_SABI_VERSION)
+    set(abi USE_SABI ${SKBUILD_SABI_VERSION})
+  endif()
+  if(NOT WIN32)  # A Python on Linux, which can build for Windows, would give its own suffix.
+    list(APPEND abi WITH_SOABI)
+  endif()
   function(add_extension folder name)
     set(source ${PROJECT_SOURCE_DIR}/python/${folder}/${name}.pyx)
     add_custom_command(
       OUTPUT ${name}.c
       COMMAND Python::Interpreter -m cython -I ${PROJECT_SOURCE_DIR}/python ${source} -o ${name}.c
       DEPENDS ${source} python/alignloss/_binding.pxd include/alignloss.h)
-    python_add_library(${name} MODULE WITH_SOABI ${name}.c)
+    python_add_library(${name} MODULE ${abi} ${name}.c)
     target_include_directories(${name} PRIVATE include src)
     install(TARGETS ${name} DESTINATION ${folder})
   endfunction()

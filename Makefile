@@ -1,6 +1,6 @@
 # Each target sets up what it needs, under .nox/ and build/. ARGS goes to pytest or the script.
 .PHONY: test quick demo demo-transducer docs bench bench-docs bench-steps bench-scale bench-toolkits \
-        fuzz wheel test-arm test-macos test-toolkits test-oldest-torch test-install clean
+        fuzz wheels test-arm test-windows test-toolkits test-oldest-torch test-install clean
 
 # The longest come first, as they run JOBS at a time.
 CHECKS = tests-torch check-sanitize tests-numpy tests-tensorflow tests-jax tests-mindspore \
@@ -57,13 +57,14 @@ test-oldest-torch:
 test-arm:
 	ci/nox --sessions arm
 
-test-macos:
-	ci/nox --sessions macos
+test-windows:
+	ci/nox --sessions windows -- $(ARGS)
 
-wheel:
-	ci/nox --sessions wheel
+wheels:
+	ci/nox --sessions wheels -- $(ARGS)
 
-test-install: check-cuda_toolkits wheel
+test-install: check-compilers
+	ci/nox --sessions wheels -- linux-x86_64
 	ci/installs
 
 clean:

@@ -1,11 +1,14 @@
 """Builds one wheel, then installs and tests it in an environment per framework."""
 
 import os
-import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import nox
+
+sys.path.insert(0, "build_support")
+from cpp_compiler import FROM_PYPI
 
 nox.options.sessions = ["build", "lint", "tests", "sanitize"]
 nox.options.default_venv_backend = "venv"
@@ -24,6 +27,9 @@ OLD_TRANSFORMERS = [
 ]
 # It has no zero_infinity, and its tensors have no __dlpack__.
 OLD_PADDLE = ["paddlepaddle==2.6.2", "numpy<2", "astor", "decorator", "protobuf"]
+
+TESTERS = ("pytest", "hypothesis", "psutil")
+WINDOWS_TESTS = [[f"tests/python/{name}"] for name in ("numpy", "torch", "paddle")]
 
 # Each runs the folder of its name in tests/python.
 FRAMEWORKS = {
@@ -150,40 +156,35 @@ def arm(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("processor", ["aarch64", "x86_64"], ids=["aarch64", "x86_64"])
-def macos(session: nox.Session, processor: str) -> None:
-    """Compiles and links the core, warp-ctc's interface and the binding for macOS."""
-    session.install("ziglang==0.15.2", "cython")
-    session.env["MACOS_PROCESSOR"] = processor
-    build_native(
-        session,
-        f"macos-{processor}",
-        f"--toolchain={Path('ci/macos/toolchain.cmake').resolve()}",
-        "-DALIGNLOSS_PYTHON=ON",
-        "-DALIGNLOSS_TESTS=OFF",
-        "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON",
-    )
-
-
-@nox.session
-def cuda_toolkits(session: nox.Session) -> None:
-    """The build backend's choice of a CUDA toolkit."""
+def compilers(session: nox.Session) -> None:
+    """The build backend's choice of a C++ compiler and a CUDA toolkit."""
     session.install("pytest", "scikit-build-core", "cmake", "ninja")
     session.run("pytest", "--noconftest", "tests/install", *session.posargs)
 
 
+def build_wheels(session: nox.Session, *systems: str) -> None:
+    requirements = nox.project.load_toml("pyproject.toml")["build-system"]["requires"]
+    checkers = ("auditwheel", "patchelf", "twine", "abi3audit")
+    session.install(*requirements, *FROM_PYPI, "cmake", "build", *checkers)
+    session.run("ci/wheels", *systems, external=True)
+
+
 @nox.session
-def wheel(session: nox.Session) -> None:
-    """The release wheel, in dist/."""
-    session.install("build", "auditwheel", "patchelf")
-    session.run("ci/cuda12", external=True)
-    unrepaired = Path(session.create_tmp(), "wheel")
-    shutil.rmtree(unrepaired, ignore_errors=True)
-    toolkit = {"ALIGNLOSS_CUDA": "1", "CUDACXX": str(Path("build/cuda12/bin/nvcc").resolve())}
-    session.run("python", "-m", "build", "--wheel", "--outdir", unrepaired, env=toolkit)
-    repair = nox.project.load_toml("pyproject.toml")["tool"]["cibuildwheel"]["repair-wheel-command"]
-    (built,) = unrepaired.glob("*.whl")
-    session.run(*(word.format(dest_dir="dist", wheel=built) for word in shlex.split(repair)))
+def wheels(session: nox.Session) -> None:
+    """The release's wheels and its sdist, in dist/."""
+    build_wheels(session, *session.posargs)
+
+
+@nox.session
+def windows(session: nox.Session) -> None:
+    """The Windows wheel under Wine. The arguments choose the tests."""
+    build_wheels(session, "windows")
+    session.install("uv")
+    packages = (*TESTERS, *FRAMEWORKS["torch"], *FRAMEWORKS["paddle"], "ml_dtypes")
+    session.run("ci/wine", "--set-up", *packages, external=True)
+    session.run("ci/wine", "alignloss", "check", external=True)
+    for tests in [session.posargs] if session.posargs else WINDOWS_TESTS:
+        session.run("ci/wine", "python", "-m", "pytest", *tests, external=True)
 
 
 @nox.session
@@ -205,7 +206,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 @nox.parametrize("framework", list(FRAMEWORKS), ids=list(FRAMEWORKS))
 def tests(session: nox.Session, framework: str) -> None:
-    install_wheel(session, "pytest", "hypothesis", *FRAMEWORKS[framework])
+    install_wheel(session, *TESTERS, *FRAMEWORKS[framework])
     files = (f"tests/python/{framework}", "tests/test_installed_frameworks.py")
     session.run("pytest", *files, *session.posargs, env={"ALIGNLOSS_TEST_BUILD": str(CMAKE_BUILD)})
     if framework == "torch" and not session.posargs:

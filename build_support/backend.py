@@ -1,158 +1,48 @@
-"""scikit-build-core's build backend, plus the choice of a CUDA toolkit. See docs/install.md."""
+"""scikit-build-core's build backend, plus the choice of compilers. See docs/install.md."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import importlib.metadata
-import os
-import platform
-import re
-import shlex
-import shutil
-import subprocess
-import sys
 from collections.abc import Callable
-from pathlib import Path
 
+import cpp_compiler
+import cuda_toolkit
+from cuda_toolkit import Settings
 from scikit_build_core import build as base
 from scikit_build_core.build import *  # noqa: F403  The hooks that need no change.
 
-Settings = dict[str, list[str] | str] | None
-
-# PyPI has a whole nvcc only from CUDA 13 on, and 13.0 asks the least of the driver.
-PYPI_TOOLKIT = "cuda-toolkit[nvcc,cccl]==13.0.*"
-_PYPI_CUDA = 13
-_YES, _NO = ("1", "on", "true", "yes"), ("0", "off", "false", "no")
-
-if sys.platform == "win32":
-    sys.exit("alignloss does not build on Windows. Install it under WSL 2, which can use the GPU.")
-
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
-    return [*base.get_requires_for_build_wheel(config_settings), *_requires(config_settings)]
+    return [*base.get_requires_for_build_wheel(config_settings), *_compilers(config_settings)]
 
 
 def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
-    return [*base.get_requires_for_build_editable(config_settings), *_requires(config_settings)]
+    return [*base.get_requires_for_build_editable(config_settings), *_compilers(config_settings)]
 
 
 def build_wheel(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
-    return _with_a_toolkit(
+    return _with_compilers(
         lambda: base.build_wheel(wheel_directory, config_settings, metadata_directory),
-        _asked_for_cuda(config_settings),
+        config_settings,
     )
 
 
 def build_editable(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
-    return _with_a_toolkit(
+    return _with_compilers(
         lambda: base.build_editable(wheel_directory, config_settings, metadata_directory),
-        _asked_for_cuda(config_settings),
+        config_settings,
     )
 
 
-def _asked_for_cuda(settings: Settings) -> bool | None:
-    """None if the user has not said."""
-    given = (settings or {}).get(
-        "cmake.define.ALIGNLOSS_CUDA", os.environ.get("ALIGNLOSS_CUDA", "")
-    )
-    word = str(given).strip().lower()
-    if word and word not in _YES + _NO:
-        sys.exit(f"alignloss: ALIGNLOSS_CUDA is {given!r}, but must be 1 or 0.")
-    return word in _YES if word else None
+def _compilers(settings: Settings) -> list[str]:
+    return cuda_toolkit.requires(settings) if cpp_compiler.own() else cpp_compiler.FROM_PYPI
 
 
-def _driver_cuda() -> int | None:
-    """The newest major version of CUDA that the driver runs, or None if there is no driver."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    version = ctypes.c_int()
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    return version.value // 1000
-
-
-def _suits_the_driver(toolkit_cuda: int) -> bool:
-    driver_cuda = _driver_cuda()
-    return not driver_cuda or driver_cuda >= toolkit_cuda
-
-
-def _requires(settings: Settings) -> list[str]:
-    asked = _asked_for_cuda(settings)
-    is_wanted = bool(_driver_cuda()) and _suits_the_driver(_PYPI_CUDA) if asked is None else asked
-    is_on_pypi = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
-    return [PYPI_TOOLKIT] if is_wanted and is_on_pypi and not os.environ.get("CUDACXX") else []
-
-
-def _toolkit_cuda(compiler: str) -> int:
-    """0 if it does not say, which CMake then reports."""
-    banner = subprocess.getoutput(shlex.join([compiler, "--version"]))
-    return int(found[1]) if (found := re.search(r"release (\d+)", banner)) else 0
-
-
-def _say_the_driver_is_too_old(consequence: str) -> None:
-    cuda = _driver_cuda()
-    message = (
-        f"alignloss: this machine's NVIDIA driver runs CUDA {cuda} at most, {consequence}. To use "
-        f"the GPU, update the driver to 580 or later, or install a CUDA {cuda} toolkit and name "
-        "its nvcc in CUDACXX, or use the release wheel, which needs driver 525."
-    )
-    print(message, file=sys.stderr, flush=True)
-    # pip hides what a successful build prints.
-    with contextlib.suppress(OSError), open("/dev/tty", "w") as terminal:
-        print(message, file=terminal)
-
-
-def _compilers() -> list[str]:
-    """The machine's own come first, as they are the likelier to suit its driver."""
-    if os.environ.get("CUDACXX"):
-        return [os.environ["CUDACXX"]]
-    places = ["nvcc", Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin/nvcc")]
-    for package in importlib.metadata.distributions(name="nvidia-cuda-nvcc"):
-        places.append(str(package.locate_file("nvidia/cu13/bin/nvcc")))
-    found = (shutil.which(str(place)) for place in places)
-    return list({os.path.realpath(path): path for path in found if path}.values())
-
-
-def _with_a_toolkit(build: Callable[[], str], asked: bool | None) -> str:
-    """Only the whole build can show that a toolkit works, so each gets a turn at it."""
-    compilers = [] if asked is False else _compilers()
-    too_new = [x for x in compilers if not _suits_the_driver(_toolkit_cuda(x))]
-    # One that is too new is used only on request, as the build may be meant for another machine.
-    is_requested = asked or os.environ.get("CUDACXX")
-    compilers = [x for x in compilers if x not in too_new] + (too_new if is_requested else [])
-    for compiler in compilers:
-        os.environ.update(ALIGNLOSS_CUDA="1", CUDACXX=compiler)
-        try:
-            wheel = build()
-        except SystemExit:
-            print(f"alignloss: the build with {compiler} failed.", file=sys.stderr, flush=True)
-            # A build folder that is kept would remember that compiler.
-            os.environ["CMAKE_ARGS"] = f"{os.environ.get('CMAKE_ARGS', '')} --fresh"
-        else:
-            if compiler in too_new:
-                _say_the_driver_is_too_old(f"and cannot run what {compiler} has built")
-            return wheel
-    if asked:
-        sys.exit(
-            f"alignloss: CUDA was asked for, but {_why_not(compilers)} "
-            "ALIGNLOSS_CUDA=0 installs everything else."
-        )
-    if asked is None and not _suits_the_driver(_PYPI_CUDA):
-        _say_the_driver_is_too_old("and no toolkit for it was found, so only the CPU will work")
-    print("alignloss: building without the CUDA backend.", file=sys.stderr, flush=True)
-    os.environ["ALIGNLOSS_CUDA"] = "0"
-    return build()
-
-
-def _why_not(compilers: list[str]) -> str:
-    if compilers:
-        return f"the build failed with {' and with '.join(compilers)}, for the reasons above."
-    if sys.platform != "linux":
-        return "it needs Linux."
-    return f"no nvcc was found. Without build isolation, first install '{PYPI_TOOLKIT}'."
+def _with_compilers(build: Callable[[], str], settings: Settings) -> str:
+    with cpp_compiler.chosen():
+        if cpp_compiler.own():
+            return cuda_toolkit.build_with_one(build, settings)
+        return cuda_toolkit.build_without_a_host_compiler(build, settings)

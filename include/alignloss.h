@@ -12,7 +12,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#ifdef _WIN32
+#define ALIGNLOSS_API __declspec(dllexport)
+#else
 #define ALIGNLOSS_API __attribute__((visibility("default")))
+#endif
 
 /* A function that takes a struct links under its name plus this suffix, which changes whenever a
  * struct does. So a program that was built against another header cannot find the function, and no

@@ -1,11 +1,10 @@
 // The C interface: one exception guard, and the choice of device.
-#include <dlfcn.h>
-
 #include <cstdlib>
 #include <string>
 
 #include "alignloss.h"
 #include "core/call.h"
+#include "core/system.h"
 #include "core/validate.h"
 #include "cpu/runtime/instruction_set.h"
 #include "cpu/runtime/interrupt.h"
@@ -16,6 +15,7 @@ namespace alignloss {
 namespace {
 
 thread_local std::string last_error;
+thread_local BackendChoice last_choice;
 
 template <typename Body>
 alignloss_status guard(Body body) noexcept {
@@ -32,19 +32,15 @@ alignloss_status guard(Body body) noexcept {
 }
 
 auto load_cuda_entry() {
-  static char own_address;
   const char* replacement = std::getenv("ALIGNLOSS_CUDA_LIBRARY");
-  Dl_info self;
-  dladdr(reinterpret_cast<void*>(&own_address), &self);
-  const std::string own_path = self.dli_fname;
-  const std::string sibling = own_path.substr(0, own_path.rfind('/') + 1) + "libalignloss_cuda.so";
-  void* library = dlopen(replacement ? replacement : sibling.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!library) {
-    fail(ALIGNLOSS_UNAVAILABLE, "the CUDA backend is missing (", dlerror(),
-         "). Install alignloss again with ALIGNLOSS_CUDA=1");
+  const os::Library library = os::open_library(
+      replacement ? replacement : os::path_beside_this_library("libalignloss_cuda.so"));
+  if (!library.handle) {
+    fail(ALIGNLOSS_UNAVAILABLE, "the CUDA backend is missing (", library.failure, "). ",
+         os::kHowToGetCuda);
   }
   return reinterpret_cast<decltype(&alignloss_cuda_backend_for)>(
-      dlsym(library, "alignloss_cuda_backend_for"));
+      os::find_symbol(library, "alignloss_cuda_backend_for"));
 }
 
 const Backend& cuda_backend(int32_t kind) {
@@ -168,10 +164,9 @@ alignloss_status alignloss_choose_backend(const alignloss_problem* description, 
     require(backend && reason, "backend or reason is NULL");
     const Problem problem = resolve(description);
     validate_integers(problem);
-    thread_local BackendChoice choice;
-    choice = backend_for(problem).choose(problem);
-    *backend = choice.backend;
-    *reason = choice.reason.c_str();
+    last_choice = backend_for(problem).choose(problem);
+    *backend = last_choice.backend;
+    *reason = last_choice.reason.c_str();
   });
 }
 

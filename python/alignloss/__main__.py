@@ -1,6 +1,7 @@
 """`python -m alignloss`: what this installation has, and its commands."""
 
 import argparse
+import io
 import sys
 
 from . import __version__, _binding, _check, _libraries, _run, _speech, get_num_threads, paths
@@ -26,6 +27,8 @@ def main() -> None:
     if sys.argv[1:2] == ["run"]:
         _run.run(run, sys.argv[2:])
     options = parser.parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of a file's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         instruction_set = _binding.instruction_set()
     except RuntimeError as error:

@@ -119,20 +119,12 @@ cdef extern from "core/options.h":
 
 cdef extern from *:
     """
-    #include <pthread.h>
-    #include <unistd.h>
+    #include "core/system.h"
 
-    static inline void sleep_forever(void* unused) {
-      (void)unused;
-      for (;;) pause();
-    }
-
-    /* Once Python is exiting, taking its lock ends a daemon thread by pthread_exit, and unwinding
-       through a framework's C++ frames would abort the process. So the thread stops here. */
+    /* Once Python is exiting, taking its lock ends a daemon thread, and unwinding through a
+       framework's C++ frames would abort the process. */
     __attribute__((unused)) static inline void take_gil(void* state) {
-      pthread_cleanup_push(sleep_forever, NULL);
-      PyEval_RestoreThread(state);
-      pthread_cleanup_pop(0);
+      ALIGNLOSS_WITHOUT_UNWINDING(PyEval_RestoreThread(state));
     }
     """
     void* release_gil "PyEval_SaveThread"()

@@ -1,13 +1,14 @@
 # cython: language_level=3
 """The C interface, call for call. An array is an address, so any framework's will do, or a buffer."""
 
-import os
 import threading
 from array import array as Array
 from operator import index
 
+from alignloss._system import call_in_each_forked_child
+
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.bytes cimport PyBytes_AsString, PyBytes_FromStringAndSize
 from libc.stdint cimport int32_t, int64_t, uintptr_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memset
@@ -60,7 +61,7 @@ def _become_main_thread():
     main_thread = PyThread_get_thread_ident()
 
 
-os.register_at_fork(after_in_child=_become_main_thread)
+call_in_each_forked_child(_become_main_thread)
 
 
 cdef int32_t signal_handler_raised(void* context) noexcept nogil:
@@ -209,7 +210,7 @@ cdef class Problem:
 
     cdef alignloss_integers copy_of(self, list values) except *:
         memory = new_memory(len(values) * sizeof(int64_t))
-        cdef int64_t* copy = <int64_t*>PyBytes_AS_STRING(memory)
+        cdef int64_t* copy = <int64_t*>PyBytes_AsString(memory)
         cdef Py_ssize_t i
         for i in range(len(values)):
             copy[i] = values[i]

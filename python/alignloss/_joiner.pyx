@@ -92,7 +92,7 @@ cdef class Kernels:
         int32_t threads,
         stream,
     ):
-        """With no stream, it is on the CPU."""
+        # With no stream, it is on the CPU.
         c = &self.c
         c.dtype, c.threads, c.stream = dtype, threads, at(stream or 0)
         c.device = ALIGNLOSS_CPU if stream is None else ALIGNLOSS_CUDA

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from . import _binding
+from . import _binding, _system
 
 DIRECTORY = Path(_binding.__file__).parent
+
+
+class NeedsLinux(ImportError):
+    pass
 
 
 def built() -> list[str]:
@@ -14,8 +18,10 @@ def built() -> list[str]:
     return sorted(path.stem.split("_", 1)[1] for path in DIRECTORY.glob("libalignloss_*.so"))
 
 
-def path(name: str, how_to_get_it: str) -> Path:
+def path(name: str, how_to_get_it: str = "Install it again with pip.") -> Path:
     library = DIRECTORY / f"libalignloss_{name}.so"
+    if not _system.CAN_HAVE_OPTIONAL_LIBRARIES:
+        raise NeedsLinux(f"alignloss's {name} library is built on Linux only")
     if not library.exists():
         raise ImportError(f"alignloss was built without its {name} library. {how_to_get_it}")
     return library

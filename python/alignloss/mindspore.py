@@ -19,7 +19,7 @@ with _frameworks.required("mindspore"):
 
 __all__ = ["CTCLoss", "CTCLossV2", "ctc_loss", "relocate"]
 
-_LIBRARY = _libraries.path("mindspore", "It is built on Linux only.")
+_LIBRARY = _libraries.path("mindspore")
 
 
 def ctc_loss(

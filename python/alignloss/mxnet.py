@@ -96,8 +96,8 @@ def _hook() -> ctypes.CDLL:
             f"MXNet {mx.__version__} is installed, but alignloss's operator depends on the "
             f"binary layout of MXNet {_TESTED_VERSION}"
         )
-    path = _libraries.path("mxnet", "Install it with pip on x86-64 Linux, on Python 3.10 or 3.11.")
-    hook = ctypes.CDLL(str(path))
+    advice = "Install it again on x86-64, with Python 3.10 or 3.11 and g++, or use a release wheel."
+    hook = ctypes.CDLL(str(_libraries.path("mxnet", advice)))
     hook.alignloss_mxnet_register_cpu()
     # On a CPU build, even asking for the stock GPU function crashes.
     if _mxnet_has_cuda() and _serves_gpus(hook):

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 
 from ._libraries import DIRECTORY as _DIRECTORY
+from ._system import LIBRARY_SUFFIX as _SUFFIX
 
 __all__ = ["header", "library", "warpctc_library"]
-
-_SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
 
 
 def header() -> Path:

@@ -10,7 +10,7 @@
 namespace alignloss {
 
 // Visible, so that one thrown in a backend's library is caught in the main one.
-struct ALIGNLOSS_API Error : std::runtime_error {
+struct [[gnu::visibility("default")]] Error : std::runtime_error {
   Error(alignloss_status status, const std::string& message)
       : std::runtime_error(message), status(status) {}
   alignloss_status status;

@@ -62,8 +62,9 @@ class WavefrontTable {
   Outcome& outcome() const { return *outcome_; }
   static constexpr int softmaxes() { return Shape::kSoftmaxes; }
 
-  // The tokens' softmax gives the blank and the next label. Any other is read whole.
-  Picks picks(Sample sample, const Run& run, int softmax, int32_t* own) const {
+  // The tokens' softmax gives the blank and the next label. Any other is read whole. It is inlined
+  // so that its callers know the count.
+  ALIGNLOSS_INLINE Picks picks(Sample sample, const Run& run, int softmax, int32_t* own) const {
     if (!Shape::kHasTokens || softmax > 0) {
       const int64_t classes = Shape{problem_}.picks(softmax);
       return {problem_.tokens, classes, kEveryClass.data(), classes, nullptr};

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import __version__, _binding, _libraries, get_num_threads
+from .. import __version__, _binding, _libraries, _system, get_num_threads
 from . import driver
 from .cases import TIMED
 from .rows import HEADER, MARK, Row
@@ -66,6 +66,8 @@ def _leave_out_the_current_folder() -> None:
 
 def _find_gpus() -> tuple[list[int], str]:
     """The first GPU of each model that can be checked, and a line on them or on why none can."""
+    if not _system.CAN_HAVE_OPTIONAL_LIBRARIES:
+        return [], "not checked, as the CUDA backend needs Linux"
     obstacles = []
     try:
         names = driver.gpu_names()

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .. import _binding
+from .. import _binding, _libraries
 from . import FRAMEWORKS
 from .cases import TIMED
 from .routes import CannotRun, Route, Step
@@ -31,13 +31,16 @@ def judge_module(name: str, gpus: list[int]) -> Iterator[Row]:
         return
     try:
         module = importlib.import_module(f"{__package__}.routes.{name}")
+    except _libraries.NeedsLinux as error:
+        yield Row(name, "", f"not run: {error}")
+        return
     except Exception as error:
         yield Row(name, "", f"FAILED: our front end does not load: {_summary(error)}")
         return
     for route in module.routes(gpus):
         try:
             yield judge(route)
-        except (CannotRun, _binding.Unavailable) as error:
+        except (CannotRun, _binding.Unavailable, _libraries.NeedsLinux) as error:
             is_old = "driver version is insufficient" in str(error)
             reason = f"the driver is too old for this build ({error})" if is_old else error
             yield Row(route.through, route.device, f"not run: {reason}")

@@ -1,7 +1,8 @@
 """`alignloss run`: any program, with each toolkit that its Python processes import served.
 
 - command.py decides what the words after `run` start.
-- supervisor.py waits for that program, and passes on its signals and its exit status.
+- supervisor.py waits for that program, and passes on its signals and its exit status. Windows has
+  no such signals, and ../_system.py does the waiting there.
 - start_up/ goes on the program's PYTHONPATH, and installs our front ends in each process.
 - ../_report.py lets those processes say what happened, once among them all.
 """
@@ -15,8 +16,8 @@ import tempfile
 from pathlib import Path
 from typing import NoReturn
 
-from .. import _report
-from . import command, supervisor
+from .. import _report, _system
+from . import command
 
 _FLAGS = {
     "strict": "makes it an error if a layer that would gain is not fused, or nothing is served",
@@ -43,7 +44,7 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> NoReturn:
     except command.UsageError as error:
         parser.error(str(error))
     except OSError as error:
-        _cannot_start(error)
+        _cannot_start(error.filename, error)
 
     # A run inside another keeps the outer one's flags, and leaves the last word to it.
     flags = _report.FLAGS | {flag for flag in _FLAGS if getattr(options, flag)}
@@ -57,22 +58,22 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> NoReturn:
         environment[_report.FOLDERS_VARIABLE] = os.pathsep.join([*_report.FOLDERS, folder])
         (first_note := Path(folder, "opened")).touch()
         try:
-            status = supervisor.wait_for(arguments, environment, folder)
+            status = _system.run_program(arguments, environment, folder)
         except OSError as error:
-            _cannot_start(error)
+            _cannot_start(arguments[0], error)
         notes = _report.read_notes(folder) if first_note.exists() else None
     if notes is None:  # A run of weeks can outlive its temporary files, and must not fail for it.
-        supervisor.end_with(status)
+        _system.end_with(status)
 
     has_failed = options.strict and ("lost" in notes or "served" not in notes)
     if has_failed or not (_report.IS_ON or flags & {"quiet", _report.FOLLOWER}):
         for line in _last_words(notes, status, options.strict):
             _report.write(line)
-    supervisor.end_with(status or int(has_failed))
+    _system.end_with(status or int(has_failed))
 
 
-def _cannot_start(error: OSError) -> NoReturn:
-    _report.write(f"cannot start {error.filename}: {error.strerror}")
+def _cannot_start(program: str, error: OSError) -> NoReturn:
+    _report.write(f"cannot start {program}: {error.strerror}")
     sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # As a shell does.
 
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 import os
 import shutil
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
+
+from .. import _system
 
 _PYTHON_SUFFIXES = (".py", ".pyc", ".pyw", ".pyz")
 _PYTHONS_LONG_OPTIONS = ("--check-hash-based-pycs", "--version")
@@ -33,7 +36,7 @@ def resolve(words: list[str]) -> list[str]:
     if path.suffix in _PYTHON_SUFFIXES and not shutil.which(first):
         raise UsageError(f"{first}: No such file")
     if not shutil.which(first):  # An environment that was not activated is not on the PATH.
-        first = shutil.which(first, path=os.path.dirname(sys.executable)) or first
+        first = shutil.which(first, path=sysconfig.get_path("scripts")) or first
     return [first, *words[1:]]
 
 
@@ -46,7 +49,7 @@ def _interpreter(file: Path) -> list[str]:
     if line.startswith(b"#!"):
         named = os.fsdecode(line[2:]).strip().split(maxsplit=1)
         is_python = any(Path(x).name.startswith("python") for x in " ".join(named).split())
-        return [sys.executable] if is_python else named
-    if b"\0" in line:
+        return [sys.executable] if is_python or not named else _system.interpreter_in(named)
+    if b"\0" in line or file.suffix.lower() in _system.BATCH_SUFFIXES:
         return []
     return ["bash"] if file.suffix in (".sh", ".bash") else [sys.executable]

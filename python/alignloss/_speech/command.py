@@ -64,7 +64,7 @@ def _do_each(jobs: list[Job], faults: list[str], work: Callable[[Job], object]) 
 def _write_manifest(
     jobs: list[Job], faults: list[str], aligner: Aligner, options: argparse.Namespace
 ) -> int:
-    with draft_of(options.output) as draft, draft.open("w") as manifest:
+    with draft_of(options.output) as draft, draft.open("w", newline="") as manifest:
 
         def add(job: Job) -> None:
             result = _result(job, aligner, options)

@@ -7,7 +7,8 @@ import html
 import itertools
 import json
 import re
-import tempfile
+import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,10 +38,13 @@ def format_of(path: Path) -> str:
 @contextlib.contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
     """A file of the same name elsewhere, which takes this one's place if all goes well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        yield (draft := Path(folder, path.name))
+    # Not tempfile's folder: on Windows a file that was made there stays closed to other users.
+    (folder := path.parent / f"draft-{uuid.uuid4().hex[:8]}").mkdir(parents=True)
+    try:
+        yield (draft := folder / path.name)
         draft.replace(path)
+    finally:
+        shutil.rmtree(folder)
 
 
 class Document(NamedTuple):
@@ -65,7 +69,7 @@ class Document(NamedTuple):
         else:
             by_lines = cues == "lines" or (not cues and given != "txt")
             text = self._subtitles(form, self._cues(by_lines))
-        path.write_text(text, encoding="utf-8")
+        path.write_text(text, encoding="utf-8", newline="")
 
     def manifest(self) -> str:
         """NeMo's form. It is for training, so a row's text is only what is spoken."""

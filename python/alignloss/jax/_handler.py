@@ -88,7 +88,7 @@ def _attributes(loss: Loss) -> dict[str, Any]:
 
 
 def _register() -> None:
-    advice = "On Linux, install it again, with build isolation or with jaxlib installed."
+    advice = "Install it again, with build isolation or with jaxlib installed."
     library = ctypes.CDLL(str(_libraries.path("jax", advice)))
     built_for = (ctypes.c_char_p.in_dll(library, "alignloss_jaxlib_version").value or b"").decode()
     # Registering a handler that is too new would break JAX's whole backend when it starts.

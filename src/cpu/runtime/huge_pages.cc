@@ -1,12 +1,10 @@
 #include "cpu/runtime/huge_pages.h"
 
-#include <sys/mman.h>
+#include "core/system.h"
 
 namespace alignloss::cpu {
 
-void prefer_huge_pages([[maybe_unused]] const Problem& p, [[maybe_unused]] void* gradient,
-                       [[maybe_unused]] const alignloss_strides& strides) {
-#ifdef MADV_HUGEPAGE
+void prefer_huge_pages(const Problem& p, void* gradient, const alignloss_strides& strides) {
   constexpr uintptr_t kHugePage = 2 << 20;
   const int64_t elements = (p.inputs ? p.inputs * p.frames : p.stored_rows()) * p.classes;
   const int64_t last_row = p.row_nodes ? (p.rows - 1) * strides.position
@@ -16,8 +14,7 @@ void prefer_huge_pages([[maybe_unused]] const Problem& p, [[maybe_unused]] void*
   const uintptr_t start = reinterpret_cast<uintptr_t>(gradient), bytes = elements * p.score_bytes();
   if (last_row + p.classes != elements || bytes < 2 * kHugePage) return;
   const uintptr_t first = (start + kHugePage - 1) / kHugePage, end = (start + bytes) / kHugePage;
-  madvise(reinterpret_cast<void*>(first * kHugePage), (end - first) * kHugePage, MADV_HUGEPAGE);
-#endif
+  os::use_huge_pages(reinterpret_cast<void*>(first * kHugePage), (end - first) * kHugePage);
 }
 
 }  // namespace alignloss::cpu

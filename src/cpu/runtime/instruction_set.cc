@@ -3,30 +3,31 @@
 #include <cstdlib>
 #include <string>
 
-#ifdef __APPLE__
-#include <sys/sysctl.h>
+#ifdef __x86_64__
+#include <cpuid.h>
 #endif
 
 namespace alignloss::cpu {
 namespace {
 
-#if defined(__x86_64__) && defined(__APPLE__)
-// __builtin_cpu_supports needs a symbol that Zig's runtime for macOS lacks, so ask the kernel.
-bool is_offered(const char* name) {
-  int value = 0;
-  size_t size = sizeof value;
-  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
+#ifdef __x86_64__
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// The CPU must have the instructions, and the system must save their registers. We ask the CPU, as
+// __builtin_cpu_supports needs a symbol that not every compiler's runtime has.
+bool offers(unsigned extended_features, unsigned registers) {
+  unsigned a, b, c, d;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_FMA | bit_F16C))
+    return false;
+  __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+  return has_all(a, registers) && __get_cpuid_count(7, 0, &a, &b, &c, &d) &&
+         has_all(b, extended_features);
 }
-bool has_avx2() { return is_offered("hw.optional.avx2_0") && is_offered("hw.optional.fma"); }
+
+constexpr unsigned kYmmRegisters = 0x06, kZmmRegisters = 0xe6;
+bool has_avx2() { return offers(bit_AVX2, kYmmRegisters); }
 bool has_avx512() {
-  return is_offered("hw.optional.avx512f") && is_offered("hw.optional.avx512dq") &&
-         is_offered("hw.optional.avx512bw") && is_offered("hw.optional.avx512vl");
-}
-#elif defined(__x86_64__)
-bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-bool has_avx512() {
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  return offers(bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL, kZmmRegisters);
 }
 #endif
 

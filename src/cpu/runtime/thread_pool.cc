@@ -1,8 +1,5 @@
 #include "cpu/runtime/thread_pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -12,6 +9,7 @@
 #include <thread>
 
 #include "core/error.h"
+#include "core/system.h"
 #include "core/validate.h"
 #include "cpu/runtime/float_mode.h"
 #include "cpu/runtime/interrupt.h"
@@ -145,23 +143,15 @@ class Pool {
 // Never destroyed, as its threads outlive main. A forked child has none of them, so starts afresh.
 alignas(Pool) char pool_storage[sizeof(Pool)];
 Pool* const pool = [] {
-  pthread_atfork(nullptr, nullptr, [] { new (pool_storage) Pool; });
+  os::call_in_each_forked_child([] { new (pool_storage) Pool; });
   return new (pool_storage) Pool;
 }();
-
-int usable_cores() {
-#ifdef __linux__
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-#endif
-  return std::thread::hardware_concurrency();
-}
 
 // Launchers set OMP_NUM_THREADS to share a host among ranks, so it binds us too.
 int initial_threads() {
   const char* variable = std::getenv("OMP_NUM_THREADS");
   const long asked = variable ? std::strtol(variable, nullptr, 10) : 0;
-  return std::clamp<long>(asked > 0 ? asked : usable_cores(), 1, kMaxThreads);
+  return std::clamp<long>(asked > 0 ? asked : os::usable_cores(), 1, kMaxThreads);
 }
 
 std::atomic<int> default_thread_count{initial_threads()};

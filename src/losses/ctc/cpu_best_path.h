@@ -123,7 +123,9 @@ class BestPath {
                       [&](int f, V by_label) { emitted[f] = by_label; });
       V blank = states_[v].blank, label = states_[v].label;
       const Mask<V> is_repeat = repeats_[v] != 0;
-      for (int f = 0; f < frames; ++f) {
+#pragma GCC unroll 16
+      for (int f = 0; f < kTile; ++f) {
+        if (f == frames) break;
         const V previous = shift_up(below[f], label), arrive = max(previous, blank);
         const V enter = is_repeat ? blank : arrive;
         if constexpr (kRecord) decisions[v - range.first][f] = {previous > blank, enter > label};

@@ -6,12 +6,12 @@
 //
 // Logits are batch-major. `gaps` is on the CPU whether each frame is used, and on CUDA the core's
 // `row_nodes`. The attributes are `kind`, `blank`, `has_paddings`, `role` and the core's options.
-#include <sys/mman.h>
 
 #include <cstdio>
 #include <cstring>
 #include <functional>
 
+#include "core/system.h"
 #include "operator/blank_labels.h"
 #include "operator/hook.h"
 #include "xla/ffi/api/ffi.h"
@@ -125,7 +125,7 @@ void ask_for_huge_pages(const ffi::AnyBuffer& buffer) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(buffer.untyped_data());
   const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1);
   const uintptr_t end = (start + buffer.size_bytes()) & ~(kHugePage - 1);
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+  if (first < end) os::use_huge_pages(reinterpret_cast<void*>(first), end - first);
 }
 
 template <typename Compute>

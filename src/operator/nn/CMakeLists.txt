@@ -8,6 +8,13 @@ if(NOT EXISTS "${mxnet_dir}/include/mxnet/op_attr_types.h")
   return()
 endif()
 
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__GLIBCXX__ string has_libstdcxx)
+if(NOT has_libstdcxx)
+  message(STATUS "MXNet passes libstdc++'s types, which this compiler lacks, so its operator is not built")
+  return()
+endif()
+
 add_library(mxnet SHARED IMPORTED GLOBAL)
 set_target_properties(mxnet PROPERTIES IMPORTED_LOCATION ${mxnet_dir}/libmxnet.so IMPORTED_NO_SONAME ON)
 target_include_directories(mxnet INTERFACE ${mxnet_dir}/include)

@@ -1,11 +1,10 @@
 // warp-ctc's C interface over ours.
 #include "operator/warpctc/ctc.h"
 
-#include <dlfcn.h>
-
 #include <climits>
 #include <cstdio>
 
+#include "core/system.h"
 #include "operator/blank_labels.h"
 #include "operator/hook.h"
 
@@ -88,11 +87,12 @@ size_t device_cost_bytes(const alignloss_problem& problem) {
 
 // Through the driver, which every CUDA machine has, so that this library builds and loads anywhere.
 void copy_to_host(void* host, const void* device, size_t bytes, void* stream) {
-  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (!driver) throw CopyFailed("the CUDA driver, libcuda.so.1, could not be loaded");
+  static const os::Library driver = os::open_library("libcuda.so.1");
+  if (!driver.handle) throw CopyFailed("the CUDA driver, libcuda.so.1, could not be loaded");
   static const auto copy = reinterpret_cast<int (*)(void*, const void*, size_t, void*)>(
-      dlsym(driver, "cuMemcpyDtoHAsync_v2"));
-  static const auto wait = reinterpret_cast<int (*)(void*)>(dlsym(driver, "cuStreamSynchronize"));
+      os::find_symbol(driver, "cuMemcpyDtoHAsync_v2"));
+  static const auto wait =
+      reinterpret_cast<int (*)(void*)>(os::find_symbol(driver, "cuStreamSynchronize"));
   int result = copy(host, device, bytes, stream);
   if (result == 0) result = wait(stream);
   if (result != 0) throw CopyFailed("fetching the costs gave CUresult " + std::to_string(result));

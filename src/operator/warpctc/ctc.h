@@ -4,7 +4,8 @@
 
 #include <stddef.h>
 
-#pragma GCC visibility push(default)
+#include "alignloss.h"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -29,32 +30,34 @@ struct ctcOptions {
   int blank_label;
 };
 
-int get_warpctc_version(void);
+ALIGNLOSS_API int get_warpctc_version(void);
 
 /* For the status of this thread's latest call, the text includes the cause. */
-const char* ctcGetStatusString(ctcStatus_t status);
+ALIGNLOSS_API const char* ctcGetStatusString(ctcStatus_t status);
 
-ctcStatus_t get_workspace_size(const int* label_lengths, const int* input_lengths,
-                               int alphabet_size, int minibatch, struct ctcOptions options,
-                               size_t* size_bytes);
-ctcStatus_t get_workspace_size_double(const int* label_lengths, const int* input_lengths,
-                                      int alphabet_size, int minibatch, struct ctcOptions options,
-                                      size_t* size_bytes);
+ALIGNLOSS_API ctcStatus_t get_workspace_size(const int* label_lengths, const int* input_lengths,
+                                             int alphabet_size, int minibatch,
+                                             struct ctcOptions options, size_t* size_bytes);
+ALIGNLOSS_API ctcStatus_t get_workspace_size_double(const int* label_lengths,
+                                                    const int* input_lengths, int alphabet_size,
+                                                    int minibatch, struct ctcOptions options,
+                                                    size_t* size_bytes);
 
 /* `activations` are logits (T, N, C), where T is the longest input. They, `gradients` (which may be
  * NULL) and `workspace` are where `options.loc` says. All else is in host memory. */
-ctcStatus_t compute_ctc_loss(const float* activations, float* gradients, const int* flat_labels,
-                             const int* label_lengths, const int* input_lengths, int alphabet_size,
-                             int minibatch, float* costs, void* workspace,
-                             struct ctcOptions options);
-ctcStatus_t compute_ctc_loss_double(const double* activations, double* gradients,
-                                    const int* flat_labels, const int* label_lengths,
-                                    const int* input_lengths, int alphabet_size, int minibatch,
-                                    double* costs, void* workspace, struct ctcOptions options);
+ALIGNLOSS_API ctcStatus_t compute_ctc_loss(const float* activations, float* gradients,
+                                           const int* flat_labels, const int* label_lengths,
+                                           const int* input_lengths, int alphabet_size,
+                                           int minibatch, float* costs, void* workspace,
+                                           struct ctcOptions options);
+ALIGNLOSS_API ctcStatus_t compute_ctc_loss_double(const double* activations, double* gradients,
+                                                  const int* flat_labels, const int* label_lengths,
+                                                  const int* input_lengths, int alphabet_size,
+                                                  int minibatch, double* costs, void* workspace,
+                                                  struct ctcOptions options);
 
 #ifdef __cplusplus
 }
 #endif
-#pragma GCC visibility pop
 
 #endif /* ALIGNLOSS_WARPCTC_CTC_H_ */

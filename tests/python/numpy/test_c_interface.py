@@ -4,6 +4,7 @@ import re
 import subprocess
 
 from alignloss import paths
+from systems import needs_cc
 
 PROGRAM = """
 #include "alignloss.h"
@@ -25,10 +26,12 @@ def run(folder, header, *flags):
     return subprocess.run([folder / "a.out"], capture_output=True, text=True)
 
 
+@needs_cc
 def test_a_pointer_to_a_function_reaches_every_field(tmp_path):
     assert run(tmp_path, paths.header().read_text(), "-Wall", "-Werror").returncode == 0
 
 
+@needs_cc
 def test_a_program_built_against_another_header_does_not_run(tmp_path):
     for suffix in ('""', '"_sized"', '"_v1000"'):
         header = re.sub(

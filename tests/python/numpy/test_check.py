@@ -14,6 +14,7 @@ import devices
 from alignloss import _check, _libraries
 from alignloss._check import judge
 from alignloss._check.routes import numpy as through_numpy
+from systems import IS_LINUX
 
 
 def check(status=0, **environment):
@@ -39,8 +40,10 @@ def first_on_the_path(folder):
 def test_without_a_driver_it_says_so_and_checks_the_cpu(tmp_path):
     (tmp_path / "libcuda.so.1").touch()  # Does not load, and hides a real one.
     report = check(LD_LIBRARY_PATH=str(tmp_path))
-    assert "GPU: not checked, as there is no NVIDIA driver" in report
-    assert ("the CUDA backend was not built" in report) == ("cuda" not in _libraries.built())
+    cause = "there is no NVIDIA driver" if IS_LINUX else "the CUDA backend needs Linux"
+    assert f"GPU: not checked, as {cause}" in report
+    is_lacking = IS_LINUX and "cuda" not in _libraries.built()
+    assert ("the CUDA backend was not built" in report) == is_lacking
     assert has_row(report, r"NumPy \S+ cpu ctc rnnt tdt \de-0\d [\d.]+ ok")
     assert has_row(report, r"warp-ctc's interface cpu ctc \de-0\d [\d.]+ ok")
 
@@ -104,6 +107,13 @@ def test_a_project_s_own_modules_are_not_run(tmp_path, start):
         (tmp_path / "project" / file).write_text("open('ran', 'w')")
     subprocess.run([sys.executable, *start, "check"], cwd=tmp_path / "project", check=True)
     assert not (tmp_path / "project/ran").exists()
+
+
+@pytest.mark.skipif(IS_LINUX, reason="Linux can have every hook")
+def test_a_framework_whose_hook_needs_linux_is_passed_over(tmp_path):
+    (tmp_path / "tensorflow.py").touch()
+    report = check(**first_on_the_path(tmp_path))
+    assert has_row(report, "tensorflow not run: .* is built on Linux only")
 
 
 def test_a_front_end_of_ours_that_does_not_load_fails(tmp_path):

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from alignloss import _libraries
+from systems import IS_LINUX
 
 WITHOUT_A_GPU = """
 import alignloss, conformance, devices, numpy as np
@@ -41,4 +42,5 @@ def test_it_loads_without_a_gpu_and_says_why_it_cannot_run():
 
 
 def test_a_build_without_it_says_how_to_get_it():
-    assert "ALIGNLOSS_CUDA=1" in run_without_a_gpu(ALIGNLOSS_CUDA_LIBRARY="missing.so")
+    advice = "ALIGNLOSS_CUDA=1" if IS_LINUX else "it needs Linux"
+    assert advice in run_without_a_gpu(ALIGNLOSS_CUDA_LIBRARY="missing.so")

@@ -8,6 +8,7 @@ import pytest
 import alignloss
 import documents
 from alignloss import paths
+from systems import needs_cc
 
 
 @pytest.mark.parametrize("program", documents.programs("numpy"))
@@ -37,6 +38,7 @@ def test_the_reference_has_every_public_module():
     assert public <= set(re.findall(r"^::: alignloss\.(\w+)$", pages, re.M))
 
 
+@needs_cc
 def test_the_c_example(tmp_path):
     ((_, source),) = documents.blocks("c")
     (tmp_path / "example.c").write_text(source)

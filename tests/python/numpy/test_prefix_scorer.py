@@ -2,9 +2,6 @@
 
 import collections
 import itertools
-import os
-import signal
-import threading
 import tracemalloc
 
 import ml_dtypes
@@ -14,6 +11,7 @@ import pytest
 import alignloss
 from alignloss import CTCPrefixScorer
 from enumeration import collapse
+from systems import ctrl_c_until_handled
 
 PROMISES = {np.float32: {"atol": 2e-5, "rtol": 1e-6}, np.float64: {"atol": 1e-10, "rtol": 1e-13}}
 in_both_types = pytest.mark.parametrize("dtype", PROMISES)
@@ -298,12 +296,6 @@ def test_ctrl_c_stops_a_long_call():
     scorer = CTCPrefixScorer(random_scores(200_000, 2))
     state = spell(scorer, [[1]])
     repeats = np.ones(1_000_000, int)  # Each is summed from the logs, which would take minutes.
-    timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            timer.start()
-            scorer.score(state, repeats)
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    with pytest.raises(KeyboardInterrupt), ctrl_c_until_handled(3):
+        scorer.score(state, repeats)
     assert np.isfinite(scorer.score(state, [1])).all()

@@ -6,20 +6,21 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import alignloss
 from conformance import random_case
+from systems import ctrl_c_until_handled, needs_linux, needs_posix
 
 CASES = [random_case("ctc", 6, 150, 300, 30, ragged=True), random_case("rnnt", 2, 40, 200, 15)]
 
 
 def run_program(source):
     """In a process of its own, which is killed if it hangs."""
-    prelude = "import os, resource, signal, threading, numpy as np, alignloss\n"
+    prelude = "import os, signal, threading, numpy as np, alignloss\n"
     result = subprocess.run(
         [sys.executable, "-c", prelude + source], capture_output=True, text=True, timeout=120
     )
@@ -56,8 +57,10 @@ def test_the_gil_is_released():
     assert seen_half_written
 
 
+@needs_posix("fork")
 def test_a_fork_while_the_pool_is_busy():
     program = """
+import psutil
 alignloss.set_num_threads(3)
 scores, targets = np.random.default_rng(0).normal(size=(200, 8, 300)), np.ones((8, 20), int)
 expected = alignloss.ctc_loss(scores, targets)
@@ -71,7 +74,7 @@ for _ in range(20):
     if (child := os.fork()) == 0:
         signal.alarm(20)
         is_same = (alignloss.ctc_loss(scores, targets) == expected).all()
-        os._exit(0 if is_same and len(os.listdir("/proc/self/task")) == 3 else 1)
+        os._exit(0 if is_same and psutil.Process().num_threads() == 3 else 1)
     statuses.append(os.waitpid(child, 0)[1])
 done.set()
 print(set(statuses))
@@ -81,7 +84,7 @@ print(set(statuses))
 
 def test_100_000_calls_repeat_and_leak_nothing():
     def resident_bytes():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+        return psutil.Process().memory_info().rss
 
     cases = [random_case("ctc", 2, 8, 4, 3), random_case("rnnt", 2, 3, 4, 2)]
     expected = [as_bytes(case) for case in cases]
@@ -97,22 +100,11 @@ def test_subnormal_numbers_still_exist_after_a_call():
 
 
 def test_a_signal_handler_has_subnormal_numbers():
-    program = """
-import sys
-def handler(*_):
-    seen.append(sys.float_info.min / 4 > 0)
-    if len(seen) == 3:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        raise KeyboardInterrupt
-seen = []
-signal.signal(signal.SIGALRM, handler)
-signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
-try:
-    alignloss.ctc_loss(np.zeros((300_000, 1, 3), np.float32), np.tile([1, 2], (1, 40_000)))
-except KeyboardInterrupt:
-    print(seen)
-"""
-    assert run_program(program) == "[True, True, True]\n"
+    scores, targets = np.zeros((300_000, 1, 3), np.float32), np.tile([1, 2], (1, 40_000))
+    pressing = ctrl_c_until_handled(3, note=lambda: sys.float_info.min / 4 > 0)
+    with pytest.raises(KeyboardInterrupt), pressing as notes:
+        alignloss.ctc_loss(scores, targets)
+    assert notes == [True] * 3
 
 
 @pytest.mark.parametrize("function", ["ctc_loss_and_grad", "ctc_align"])
@@ -159,31 +151,20 @@ print(np.isfinite(results).sum())
 
 @pytest.mark.parametrize("function", ["ctc_loss", "ctc_loss_and_grad", "ctc_align"])
 @pytest.mark.parametrize("frames", [[300_000], [10, 300_000]])
-def test_ctrl_c_stops_a_long_call(function, frames):
-    # With two samples the caller is soon idle, and only a helper thread works.
-    program = f"""
-alignloss.set_num_threads(2)
-frames = np.array({frames})
-scores = np.zeros((frames.max(), len(frames), 3), np.float32)
-targets = np.tile([1, 2], (len(frames), 40_000))
-runs = []
-def handler(*_):  # Signals merge, so it runs three times only if it runs during the call.
-    runs.append(1)
-    if len(runs) == 3:
-        raise KeyboardInterrupt
-signal.signal(signal.SIGALRM, handler)
-signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
-try:
-    alignloss.{function}(scores, targets, frames, frames // 4)
-except KeyboardInterrupt:
-    print("stopped", alignloss.ctc_loss(scores[:1, :1], [[1]]).round(2))
-signal.setitimer(signal.ITIMER_REAL, 0)
-"""
-    assert run_program(program) == "stopped [1.1]\n"
+def test_ctrl_c_stops_a_long_call(function, frames, set_threads):
+    set_threads(2)  # With two samples the caller is soon idle, and only a helper thread works.
+    frames = np.array(frames)
+    scores = np.zeros((frames.max(), len(frames), 3), np.float32)
+    targets = np.tile([1, 2], (len(frames), 40_000))
+    with pytest.raises(KeyboardInterrupt), ctrl_c_until_handled(3):
+        getattr(alignloss, function)(scores, targets, frames, frames // 4)
+    assert alignloss.ctc_loss(scores[:1, :1], [[1]]) == pytest.approx(np.log(3))
 
 
+@needs_linux("a cap on the address space")
 def test_running_out_of_memory_is_an_error_and_the_process_lives():
     program = """
+import resource
 pages = int(open("/proc/self/statm").read().split()[0])
 cap = pages * resource.getpagesize() + 2**27
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))

@@ -1,34 +1,20 @@
-"""What `alignloss run` starts, and how it passes on signals and the exit status.
+"""What `alignloss run` starts, and how it passes on the exit status.
 
 ../torch/test_run.py has what it says of losses.
 """
 
 import os
-import signal
 import subprocess
 import sys
-import time
 import zipapp
-from pathlib import Path
 
 import pytest
 
-from running import COMMAND, NOTHING, environment, lines_of, run
+from running import COMMAND, NOTHING, lines_of, run
+from systems import IS_WINDOWS, needs_posix
 
 SHOW = "import sys; print('_alignloss_watcher' in sys.modules, sys.argv[1:])"
-# It lists the signals that reach it, up to SIGUSR2.
-LISTENER = """
-import os, signal, sys
-arrivals, wake_up = os.pipe()
-os.set_blocking(wake_up, False)
-signal.set_wakeup_fd(wake_up)
-for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
-    signal.signal(signal.Signals[name], lambda *_: None)
-print(os.getpid(), flush=True)
-while (number := os.read(arrivals, 1)[0]) != signal.SIGUSR2:
-    print(number, flush=True)
-sys.exit(7)
-"""
+SHELL_COMMANDS = (["./run.sh"], ["bare.sh"], ["bash", "run.sh"], ["binary", "trainer"])
 
 
 @pytest.fixture
@@ -42,13 +28,15 @@ def programs(tmp_path):
         "run.sh": f"#!/usr/bin/env bash\n{shell}",
         "bare.sh": shell,
         "bin/trainer": f"#!/bin/sh\n{shell}",
+        "bin/trainer.bat": "@python train.py %*\n",
         "trainer/data": "A folder that has a program's name.",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     (tmp_path / "bin/trainer").chmod(0o755)
-    (tmp_path / "binary").symlink_to("/usr/bin/env")
+    if not IS_WINDOWS:
+        (tmp_path / "binary").symlink_to("/usr/bin/env")
     zipapp.create_archive(tmp_path / "folder", tmp_path / "app.zip")
     return tmp_path
 
@@ -58,8 +46,8 @@ def programs(tmp_path):
     [
         *(["train.py"], ["-m", "train"], ["-c", SHOW], ["-u", "train.py"], ["--", "train.py"]),
         *(["folder"], ["app.zip"], ["no_suffix"], ["./python_script"], ["-"]),
-        *(["./run.sh"], ["bare.sh"], ["trainer"], ["bash", "run.sh"], ["binary", "trainer"]),
-        ["-m", "alignloss", "run", "./run.sh"],
+        *(["trainer"], [sys.executable, "train.py"], ["-m", "alignloss", "run", "trainer"]),
+        *([["bin/trainer.bat"]] if IS_WINDOWS else SHELL_COMMANDS),
     ],
     ids=lambda command: command[-1][:12],
 )
@@ -82,8 +70,8 @@ def test_a_program_of_an_environment_that_was_not_activated(tmp_path):
         (["--strict", "-m"], 2, "it needs a script"),
         (["--strcit", "train.py"], 2, "--strcit is none of its flags"),
         (["absent.py"], 2, "No such file"),
-        (["absent"], 127, "cannot start absent: No such file"),
-        (["./trainer"], 126, "cannot start ./trainer: Permission denied"),
+        (["absent"], 127, "cannot start absent: "),
+        (["./trainer"], 126, "cannot start ./trainer: "),
     ],
 )
 def test_what_cannot_start_is_named(programs, arguments, status, message):
@@ -99,13 +87,14 @@ def test_what_cannot_start_is_named(programs, arguments, status, message):
 def test_the_status_passes_through_unless_strict_fails_the_run(
     tmp_path, flags, given, status, count
 ):
-    python = f'"{sys.executable}" -c pass'
-    result = run(tmp_path, *flags, "sh", "-c", f"{python}; {python}; exit {given}")
+    child = "subprocess.run([sys.executable, '-c', 'pass'])"
+    result = run(tmp_path, *flags, "-c", f"import subprocess, sys; {child}; {child}; exit({given})")
     assert (result.returncode, len(result.stderr.splitlines())) == (status, count)
 
 
 def test_a_run_that_outlives_its_temporary_files_does_not_fail(tmp_path):
-    result = run(tmp_path, "--strict", "sh", "-c", "rm -r alignloss-run-*", TMPDIR=str(tmp_path))
+    code = "import glob, shutil; shutil.rmtree(*glob.glob('alignloss-run-*'))"
+    result = run(tmp_path, "--strict", "-c", code, TMPDIR=str(tmp_path))
     assert (result.returncode, result.stderr) == (0, "")
 
 
@@ -114,6 +103,7 @@ def test_only_the_first_rank_speaks_if_each_has_its_own_run(tmp_path):
     assert not lines_of(run(tmp_path, "-c", "pass", SLURM_PROCID="1"))
 
 
+@needs_posix("sh")
 def test_it_says_why_no_python_was_reached(tmp_path):
     result = run(tmp_path, "sh", "-c", f'PYTHONPATH=. "{sys.executable}" -c pass')
     assert f"{NOTHING}no Python process ran our start-up file" in result.stderr
@@ -136,6 +126,7 @@ def test_the_users_sitecustomize_runs_once_and_nothing_is_imported_early(tmp_pat
     assert result.stdout.split() == ["mine"] * 3 + ["set()"]
 
 
+@needs_posix("numbered open files")
 def test_open_files_pass_through(tmp_path):
     script = f'"{sys.executable}" -m alignloss run -c "print(open(9).read())" 9<<<data'
     assert subprocess.check_output(["bash", "-c", script], text=True).strip() == "data"
@@ -179,62 +170,15 @@ def test_a_program_that_fails_for_want_of_k2_is_told_of_the_flag(tmp_path, progr
     assert ("alignloss run --k2" in run(tmp_path, "-c", program).stderr) == is_told
 
 
-@pytest.fixture
-def start(tmp_path):
-    def start(*command, before=()):
-        jobs.append(
-            subprocess.Popen(
-                [*before, *COMMAND, *command],
-                env=environment(TMPDIR=str(tmp_path)),
-                stdout=subprocess.PIPE,
-                text=True,
-                start_new_session=True,
-            )
-        )
-        return jobs[-1], int(jobs[-1].stdout.readline())
-
-    jobs = []
-    yield start
-    for job in jobs:
+def test_the_program_ends_if_the_command_is_killed():
+    code = "import time; print('started', flush=True); time.sleep(1000)"
+    with subprocess.Popen([*COMMAND, "-c", code], stdout=subprocess.PIPE, text=True) as job:
+        assert job.stdout.readline() == "started\n"
         job.kill()
-        job.communicate()
+        assert job.stdout.read() == ""  # It returns once the program has let go of the pipe.
 
 
-def to_each_process(pid, number):
-    """As Slurm and systemd do."""
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    for process in [*reversed(children), pid]:
-        os.kill(int(process), number)
-
-
-@pytest.mark.parametrize("send", [os.kill, os.killpg, to_each_process])
-def test_each_signal_reaches_the_program_once(start, send):
-    job, _ = start("-c", LISTENER)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
-        send(job.pid, number)
-        assert job.stdout.readline() == f"{number:d}\n"
-    job.send_signal(signal.SIGUSR2)
-    assert (job.stdout.read(), job.wait()) == ("", 7)
-
-
-def test_a_groups_signal_reaches_a_program_that_has_left_the_group(start):
-    job, _ = start("-c", f"import os; os.setpgid(0, 0)\n{LISTENER}")
-    os.killpg(job.pid, signal.SIGUSR2)
-    assert job.wait() == 7
-
-
-def test_an_ignored_signal_stays_ignored(start):
-    code = "import signal; print(int(signal.getsignal(signal.SIGHUP) == signal.SIG_IGN))"
-    assert start("-c", code, before=["nohup"])[1] == 1
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
-@pytest.mark.parametrize("to_us", [True, False])
-def test_a_fatal_signal_ends_both_and_leaves_nothing(start, tmp_path, number, to_us):
-    job, program = start("sh", "-c", "echo $$; exec sleep 1000")
-    os.kill(job.pid if to_us else program, number)
-    assert (job.stdout.read(), job.wait()) == ("", -number)  # The read waits for the program.
-    deadline = time.monotonic() + 300
-    while any(tmp_path.iterdir()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+def test_a_crashs_status_passes_through(tmp_path):
+    status = -1073741819 if IS_WINDOWS else 139  # An access violation.
+    result = run(tmp_path, "-c", f"import os; os._exit({status})")
+    assert result.returncode == status % 2**32

@@ -11,6 +11,7 @@ import blank_labels
 import conformance
 import devices
 from alignloss import paths
+from systems import HAS_CC, needs_cc
 
 ROOT = Path(__file__).parents[3]
 CPU, GPU = 0, 1
@@ -25,6 +26,8 @@ class Options(ctypes.Structure):
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
     """Linked against another libwarpctc, one that does nothing."""
+    if not HAS_CC:
+        pytest.skip(needs_cc.kwargs["reason"])
     folder = tmp_path_factory.mktemp("warpctc")
     names = ["get_workspace_size", "compute_ctc_loss"]
     names += [f"{name}_double" for name in names] + ["ctcGetStatusString"]
@@ -32,7 +35,7 @@ def program(tmp_path_factory):
     source, headers = ROOT / "tests/cpp/hooks/warpctc_program.c", ROOT / "src/operator/warpctc"
     for arguments in (
         ["-shared", "other.c", "-o", "libwarpctc.so"],
-        [source, f"-I{headers}", "-L.", "-lwarpctc", "-o", "program"],
+        [source, f"-I{headers}", f"-I{paths.header().parent}", "-L.", "-lwarpctc", "-o", "program"],
     ):
         subprocess.run(["cc", "-fPIC", "-Wall", "-Werror", *arguments], cwd=folder, check=True)
     return folder / "program"

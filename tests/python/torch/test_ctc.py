@@ -9,6 +9,7 @@ import alignloss
 import conformance
 from alignloss.torch import CTCLoss, ctc_backend, ctc_loss
 from conformance import random_case
+from systems import needs_posix
 from torch_cases import deterministic, loss_and_gradient
 
 CASE = random_case("ctc", 4, 20, 7, 5, ragged=True)
@@ -57,14 +58,15 @@ def test_other_bad_arguments():
 
 
 def test_signatures_extend_the_originals():
-    for ours, theirs in (
-        (ctc_loss, F.ctc_loss),
-        (CTCLoss, torch.nn.CTCLoss),
-        (CTCLoss.forward, torch.nn.CTCLoss.forward),
+    for ours, theirs, added in (
+        (ctc_loss, F.ctc_loss, []),
+        (CTCLoss, torch.nn.CTCLoss, []),
+        # TorchScript and traces take no argument that is only a keyword.
+        (CTCLoss.forward, torch.nn.CTCLoss.forward, [("input_indices", None)]),
     ):
         ours, theirs = (inspect.signature(f).parameters.values() for f in (ours, theirs))
         positional = [(p.name, p.default) for p in ours if p.kind != p.KEYWORD_ONLY]
-        assert positional == [(p.name, p.default) for p in theirs]
+        assert positional == [(p.name, p.default) for p in theirs] + added
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
@@ -220,6 +222,7 @@ def test_the_cpu_never_gets_cudnn():
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@needs_posix("fork")
 def test_forked_data_loader_workers():
     case = random_case("ctc", 8, 200, 300, 30)
     scores, *labels = tensors(case)

@@ -1,5 +1,4 @@
 import copy
-import signal
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from output_layers import (
     sharp,
     transducer,
 )
+from systems import ctrl_c_until_handled
 
 OPTIONS = [
     *({"activation": name} for name in ("tanh", "relu", "gelu", "sigmoid")),
@@ -169,31 +169,18 @@ def test_a_dead_unit_gets_no_gradient_where_float16_overflows():
 
 
 def test_ctrl_c_stops_the_bounds(device, monkeypatch):
-    """Signals that arrive during a call that never looks for them run the handler just once."""
     if device == "shim":
         pytest.skip("on a GPU the host only enqueues them")
-    step, seen, find = transducer((2000,), (1000,), 200, 2048), [], HiddenLayer.bounding_arcs
-
-    def handler(*_):
-        seen.append(True)
-        if len(seen) == 3:
-            raise KeyboardInterrupt
+    step, find = transducer((2000,), (1000,), 200, 2048), HiddenLayer.bounding_arcs
 
     def interrupted(*arguments):
-        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
-        try:
+        with ctrl_c_until_handled(3):
             find(*arguments)
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
         pytest.fail("the bounds ran to their end")
 
     monkeypatch.setattr(HiddenLayer, "bounding_arcs", interrupted)
-    before = signal.signal(signal.SIGALRM, handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            step.fused(*step.inputs, *step.labels, activation="gelu")
-    finally:
-        signal.signal(signal.SIGALRM, before)
+    with pytest.raises(KeyboardInterrupt):
+        step.fused(*step.inputs, *step.labels, activation="gelu")
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -61,10 +61,10 @@ def cues_of(subtitles):
 
 
 def test_the_installed_command_runs_outside_the_checkout():
-    Path("text.txt").write_text(TEXT)
+    Path("text.txt").write_text(TEXT, encoding="utf-8")
     program = Path(sys.executable).with_name("alignloss")
     subprocess.run([program, "align", RECORDING, "text.txt", "new/words.json"], check=True)
-    words = json.loads(Path("new/words.json").read_text())["words"]
+    words = json.loads(Path("new/words.json").read_text(encoding="utf-8"))["words"]
     assert [word["text"] for word in words] == TEXT.split()
     assert (words[0]["start"], words[-1]["end"]) == pytest.approx((0.25, 2.74), abs=0.04)
     assert all(0.9 < word["confidence"] <= 1 for word in words)
@@ -230,7 +230,7 @@ def test_wrong_words_in_a_line_are_named(capsys):
     text = f"{LINES['0890']}\n{TEXT} {LINES['0930'].replace('made amiable', 'purple ducks fly')}"
     align(text, audio=three_recordings())
     assert re.findall(r"00:00:\d\d\.\d, from line (\d)", capsys.readouterr().err) == ["2"]
-    right, wrong = json.loads(Path("out.json").read_text())["lines"]
+    right, wrong = json.loads(Path("out.json").read_text(encoding="utf-8"))["lines"]
     assert wrong["confidence"] < 0.7 < right["confidence"]
 
 
@@ -240,7 +240,7 @@ def test_a_sentence_that_is_left_out_moves_no_word():
     np.testing.assert_allclose(
         times_of(align("\n".join(lines[::2]), audio=audio)), whole[:14] + whole[22:], atol=0.005
     )
-    (gap,) = json.loads(Path("out.json").read_text())["gaps"]
+    (gap,) = json.loads(Path("out.json").read_text(encoding="utf-8"))["gaps"]
     assert (gap["start"], gap["end"]) == pytest.approx((whole[14][0], whole[21][1]), abs=0.1)
 
 
@@ -375,7 +375,7 @@ def test_a_folder_goes_on_past_bad_files(capsys):
     for name in ("a.1.WAV", "more/b.wav", "lonely.wav", "twin.wav", "twin.flac"):
         Path("in", name).write_bytes(RECORDING.read_bytes())
     for name in ("a.1.txt", "more/b.lab", "0-broken.txt", "0-broken.mp3", "twin.txt", "._a.wav"):
-        Path("in", name).write_text(TEXT)
+        Path("in", name).write_text(TEXT, encoding="utf-8")
     assert speech_files.command("in", "in", "out", "--format", "TextGrid") == 1
     written = sorted(str(x) for x in Path("out").rglob("*") if x.is_file())
     assert written == ["out/a.1.TextGrid", "out/more/b.TextGrid"]
@@ -389,9 +389,9 @@ def test_a_folder_becomes_one_manifest():
     Path("in/more").mkdir(parents=True)
     for name in ("a", "more/b"):
         Path("in", f"{name}.wav").write_bytes(RECORDING.read_bytes())
-        Path("in", f"{name}.txt").write_text(f"Chapter twenty-seven\n{TEXT}")
+        Path("in", f"{name}.txt").write_text(f"Chapter twenty-seven\n{TEXT}", encoding="utf-8")
     assert speech_files.command("in", "in", "train.jsonl") == 0
-    rows = [*map(json.loads, Path("train.jsonl").read_text().splitlines())]
+    rows = [*map(json.loads, Path("train.jsonl").read_text(encoding="utf-8").splitlines())]
     assert [(row["audio_filepath"], row["text"]) for row in rows] == [
         (str(Path("in", name).absolute()), TEXT) for name in ("a.wav", "more/b.wav")
     ]
@@ -399,10 +399,12 @@ def test_a_folder_becomes_one_manifest():
 
 def test_a_file_among_the_inputs_is_not_taken_for_an_old_output(capsys):
     saved(SAMPLES, "a.wav")
-    Path("a.txt").write_text(TEXT)
-    Path("a.srt").write_text("mine")
+    Path("a.txt").write_text(TEXT, encoding="utf-8")
+    Path("a.srt").write_text("mine", encoding="utf-8")
     assert speech_files.command(".", ".", ".", "--format", "srt") == 1
-    assert Path("a.srt").read_text() == "mine" and "is kept" in capsys.readouterr().err
+    assert (
+        Path("a.srt").read_text(encoding="utf-8") == "mine" and "is kept" in capsys.readouterr().err
+    )
 
 
 def test_python_takes_files_or_samples_at_any_rate():

@@ -182,7 +182,7 @@ def save_model_with_adapters():
         model.lm_head.bias.data[-2] = 20
         model.save_pretrained("model")
         safetensors.torch.save_file(model._get_adapters(), f"model/adapter.{name}.safetensors")
-    Path("vocab.json").write_text(json.dumps(vocabularies))
+    Path("vocab.json").write_text(json.dumps(vocabularies), encoding="utf-8")
     transformers.Wav2Vec2CTCTokenizer("vocab.json", target_lang="eng").save_pretrained("model")
     transformers.Wav2Vec2FeatureExtractor().save_pretrained("model")
     return "--model", "model", "--no-end-wildcards"

@@ -9,7 +9,7 @@ declined, and left to the code that has the conversions and the messages.
 import numpy
 
 cimport cython
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.bytes cimport PyBytes_AsString, PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int32_t, int64_t, uintptr_t
 from libc.string cimport memset
@@ -155,7 +155,7 @@ cdef class CompiledCall:
             return False
         targets = labels[0] if labels[0].is_contiguous() else labels[0].contiguous()
         cdef bytes own_targets = PyBytes_FromStringAndSize(<char*>address(targets), targets.nbytes)
-        c.targets.data = PyBytes_AS_STRING(own_targets)
+        c.targets.data = PyBytes_AsString(own_targets)
         c.input_lengths, c.target_lengths = self.problem.copy_of(frames), self.problem.copy_of(counts)
         if c.flat_targets:
             c.max_target_length = min(max(max(counts), 0), c.flat_target_count)
@@ -231,7 +231,7 @@ cdef class CompiledCall:
             return loss, (scores, saved, *[x for x in self.gpu_labels or () if type(x) is Tensor])
         if self.reduction:
             each = new_memory(each_bytes)
-            buffers.loss = PyBytes_AS_STRING(each)
+            buffers.loss = PyBytes_AsString(each)
         self.problem.run_on_host(stages, &buffers)
         return loss, (scores, saved)
 
@@ -269,7 +269,7 @@ cdef class CompiledCall:
 
     cdef int locate_saved(self, saved, alignloss_buffers* buffers) except -1:
         if saved is None:
-            buffers.saved, buffers.saved_bytes = PyBytes_AS_STRING(self.small_saved), len(self.small_saved)
+            buffers.saved, buffers.saved_bytes = PyBytes_AsString(self.small_saved), len(self.small_saved)
         else:
             buffers.saved, buffers.saved_bytes = address(saved), saved.nbytes
         return 0

@@ -8,7 +8,6 @@ be known, and each gets its gradient once, as DistributedDataParallel requires.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ...._binding import GATHER, LATTICE, RNNT, SCATTER
+from ...._system import trim_heap
 from ..._autograd.operators import NO_SECOND_DERIVATIVE
 from ..._autograd.reduction import reduce
 from ..._core import arguments
@@ -27,10 +27,6 @@ from ..._core.problem import Problem, new_gradient
 from ..layer import CHUNK_BYTES
 from ..transducer.sides import check_sides, unpadded_rows
 from . import checks
-
-# The graph's small nodes pin glibc's heap between the chunks' freed activations, which would stay
-# resident until they added up to the joiner's whole hidden layer.
-_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def joint_rnnt_loss(
@@ -90,8 +86,10 @@ def joint_rnnt_loss(
     predictor_out = _replace_padding(predictor_out, is_position[:, :, None])
 
     def gather(start: int, encoder_chunk: Tensor, predictor: Tensor) -> Tensor:
-        if _trim_heap and encoder_chunk.is_cpu:
-            _trim_heap(0)
+        # The graph's small nodes pin glibc's heap between the chunks' freed activations, which
+        # would stay resident until they added up to the joiner's whole hidden layer.
+        if trim_heap and encoder_chunk.is_cpu:
+            trim_heap(0)
         with checks.fit_for_chunks() if start == 0 else contextlib.nullcontext():
             logits = joiner(encoder_chunk[:, :, None], predictor[:, None])
         lattice.check(logits, (*encoder_chunk.shape[:2], predictor.shape[1]))

@@ -1,4 +1,4 @@
-"""The real build backend and cmake/cuda.cmake, on a project of one kernel, with faulty toolkits."""
+"""The real build backend and cmake/cuda.cmake, on a tiny project, with faulty compilers."""
 
 import os
 import shutil
@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+CPP_COMPILERS = ("c++", "g++", "clang++")
 NVCC = shutil.which("nvcc")
 needs_nvcc = pytest.mark.skipif(not NVCC, reason="nvcc is not on the PATH")
 
@@ -62,11 +63,18 @@ class Machine:
             "CUDAARCHS": "80-real",
         }
 
+    def add_program(self, path, script):
+        program = self.folder / path
+        program.parent.mkdir(parents=True, exist_ok=True)
+        program.write_text(f"#!/bin/sh\n{script}\n")
+        program.chmod(0o755)
+
     def add_nvcc(self, script, toolkit="first"):
-        nvcc = self.folder / toolkit / "bin/nvcc"
-        nvcc.parent.mkdir(parents=True)
-        nvcc.write_text(f"#!/bin/sh\n{script}\n")
-        nvcc.chmod(0o755)
+        self.add_program(f"{toolkit}/bin/nvcc", script)
+
+    def break_compilers(self, names):
+        for name in names:
+            self.add_program(f"first/bin/{name}", "exit 1")
 
     def add_driver(self, cuda):
         """Returns the environment that has it. With None it does not load, and hides a real one."""
@@ -135,15 +143,36 @@ def test_refusals_name_their_cause(machine):
     assert "no nvcc was found" in machine.refusal(ALIGNLOSS_CUDA="1")
     assert "'absent' was not found" in machine.refusal(ALIGNLOSS_CUDA="1", CUDACXX="absent")
     assert "is 'maybe', but must be 1 or 0" in machine.refusal(ALIGNLOSS_CUDA="maybe")
-    windows = "import sys; sys.platform = 'win32'"
-    assert "does not build on Windows" in machine.refusal(before=windows)
 
 
-def test_cmake_alone_stops_on_windows_too(tmp_path):
-    command = ["cmake", "-S", ROOT, "-B", tmp_path, "-DCMAKE_SYSTEM_NAME=Windows"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode
-    assert "does not build on Windows" in result.stderr
+@pytest.mark.parametrize(
+    ("broken", "environment", "takes_zig"),
+    [
+        ((), {}, False),
+        (("c++",), {}, False),
+        (CPP_COMPILERS, {}, True),
+        (CPP_COMPILERS, {"CXX": "mine"}, False),
+        ((), {"ALIGNLOSS_TARGET": "x86_64-windows-gnu"}, True),
+    ],
+)
+def test_when_zig_is_a_build_requirement(machine, broken, environment, takes_zig):
+    machine.break_compilers(broken)
+    result = machine.call("get_requires_for_build_wheel()", ALIGNLOSS_CUDA="1", **environment)
+    assert result.returncode == 0, result.stdout
+    assert ("ziglang" in result.stdout) == takes_zig
+    assert ("cuda-toolkit[nvcc" in result.stdout) != takes_zig
+
+
+def test_a_missing_compiler_or_header_is_named(machine):
+    no_headers = "import sysconfig; sysconfig.get_path = lambda name: 'absent'"
+    assert "installed without its headers" in machine.refusal(before=no_headers)
+    machine.break_compilers(CPP_COMPILERS)
+    assert "first install 'ziglang==" in machine.refusal()
+    (machine.folder / "ziglang.py").touch()
+    assert "CUDA was asked for, but nvcc needs g++" in machine.refusal(ALIGNLOSS_CUDA="1")
+    assert "only the CPU will work, as nvcc needs g++" in machine.refusal(
+        **machine.add_driver(13000)
+    )
 
 
 def test_a_driver_too_old_for_every_toolkit_is_told_what_would_work(machine):
