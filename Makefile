@@ -58,6 +58,7 @@ test-arm:
 	ci/nox --sessions arm
 
 test-windows:
+	ci/nox --sessions wheels -- windows
 	ci/nox --sessions windows -- $(ARGS)
 
 wheels:

@@ -1,5 +1,6 @@
 """Builds one wheel, then installs and tests it in an environment per framework."""
 
+import functools
 import os
 import shutil
 import sys
@@ -29,7 +30,7 @@ OLD_TRANSFORMERS = [
 OLD_PADDLE = ["paddlepaddle==2.6.2", "numpy<2", "astor", "decorator", "protobuf"]
 
 TESTERS = ("pytest", "hypothesis", "psutil")
-WINDOWS_TESTS = [[f"tests/python/{name}"] for name in ("numpy", "torch", "paddle")]
+ON_WINDOWS = ["numpy", "torch", "paddle"]
 
 # Each runs the folder of its name in tests/python.
 FRAMEWORKS = {
@@ -162,29 +163,33 @@ def compilers(session: nox.Session) -> None:
     session.run("pytest", "--noconftest", "tests/install", *session.posargs)
 
 
-def build_wheels(session: nox.Session, *systems: str) -> None:
-    requirements = nox.project.load_toml("pyproject.toml")["build-system"]["requires"]
-    checkers = ("auditwheel", "patchelf", "twine", "abi3audit")
-    session.install(*requirements, *FROM_PYPI, "cmake", "build", *checkers)
-    session.run("ci/wheels", *systems, external=True)
-
-
 @nox.session
 def wheels(session: nox.Session) -> None:
     """The release's wheels and its sdist, in dist/."""
-    build_wheels(session, *session.posargs)
+    requirements = nox.project.load_toml("pyproject.toml")["build-system"]["requires"]
+    checkers = ("auditwheel", "patchelf", "twine", "abi3audit")
+    session.install(*requirements, *FROM_PYPI, "cmake", "build", *checkers)
+    session.run("ci/wheels", *session.posargs, external=True)
 
 
-@nox.session
-def windows(session: nox.Session) -> None:
-    """The Windows wheel under Wine. The arguments choose the tests."""
-    build_wheels(session, "windows")
-    session.install("uv")
-    packages = (*TESTERS, *FRAMEWORKS["torch"], *FRAMEWORKS["paddle"], "ml_dtypes")
-    session.run("ci/wine", "--set-up", *packages, external=True)
-    session.run("ci/wine", "alignloss", "check", external=True)
-    for tests in [session.posargs] if session.posargs else WINDOWS_TESTS:
-        session.run("ci/wine", "python", "-m", "pytest", *tests, external=True)
+@nox.session(python=False)
+@nox.parametrize("framework", ON_WINDOWS, ids=ON_WINDOWS)
+def windows(session: nox.Session, framework: str) -> None:
+    """One framework's tests under Wine, on the wheel in dist/."""
+    in_wine = functools.partial(session.run, "ci/wine", framework, external=True)
+    install = ("python", "-m", "pip", "install", "--quiet", "--no-compile")
+    in_wine(*install, *TESTERS, *FRAMEWORKS[framework])
+    in_wine(*install, "--force-reinstall", "--no-deps", "--no-index", "-f", "dist", "alignloss")
+    in_wine("alignloss", "check")
+    in_wine("pytest", f"tests/python/{framework}", *session.posargs)
+
+
+@nox.session(python=False)
+def windows_source(session: nox.Session) -> None:
+    """`pip install .` under Wine, which has no compiler."""
+    in_wine = functools.partial(session.run, "ci/wine", "source", external=True)
+    in_wine("python", "-m", "pip", "install", "--force-reinstall", ".")
+    in_wine("alignloss", "check")
 
 
 @nox.session

@@ -16,7 +16,8 @@ with _frameworks.required("tensorflow"):
 
 __all__ = ["ctc_loss", "ctc_loss_v1", "rnnt_loss"]
 
-_ops = tf.load_op_library(str(_libraries.path("tensorflow")))
+_LIBRARY = _libraries.path("tensorflow")
+_ops = tf.load_op_library(str(_LIBRARY))
 
 _SCORE_TYPES = (tf.float32, tf.float64, tf.float16, tf.bfloat16)
 _NUMBER_TYPES = (tf.int32, tf.int64, tf.float32, tf.float64)

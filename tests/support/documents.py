@@ -19,7 +19,9 @@ FIRST_IMPORTS = ("numpy", "torch", "mxnet", "jax", "tensorflow", "keras", "minds
 
 def blocks(language):
     for page in PAGES:
-        for block in re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S):
+        for block in re.findall(
+            rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S
+        ):
             yield page.name, block
 
 

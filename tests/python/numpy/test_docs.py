@@ -30,7 +30,7 @@ def test_no_example_goes_unrun():
 
 
 def test_the_reference_has_every_public_module():
-    pages = "".join(page.read_text() for page in documents.PAGES)
+    pages = "".join(page.read_text(encoding="utf-8") for page in documents.PAGES)
     package = Path(alignloss.__file__).parent
     public = {
         x.name for x in pkgutil.iter_modules([package]) if not x.name.startswith(("_", "lib"))
@@ -49,9 +49,11 @@ def test_the_c_example(tmp_path):
 
 @pytest.mark.parametrize("page", documents.PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+    for file, anchor in re.findall(
+        r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text(encoding="utf-8")
+    ):
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

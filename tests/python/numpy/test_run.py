@@ -33,7 +33,7 @@ def programs(tmp_path):
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).write_text(text, encoding="utf-8")
     (tmp_path / "bin/trainer").chmod(0o755)
     if not IS_WINDOWS:
         (tmp_path / "binary").symlink_to("/usr/bin/env")

@@ -135,7 +135,7 @@ def times(line, point="."):
 
 def retimed(text, path):
     align(text).write(path)
-    return path.read_text()
+    return path.read_text(encoding="utf-8")
 
 
 def srt(*cues):

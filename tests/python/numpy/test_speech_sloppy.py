@@ -133,7 +133,7 @@ def test_what_each_format_says_of_them(tmp_path):
     result = align([LINES[0], STRANGERS[0], f"BEN: {LINES[2]} [laughs]", "[music]"])
     for ending in ("json", "jsonl", "srt", "ctm"):
         result.write(tmp_path / f"a.{ending}", cues="lines", audio=tmp_path / "talk.wav")
-    written = json.loads((tmp_path / "a.json").read_text())
+    written = json.loads((tmp_path / "a.json").read_text(encoding="utf-8"))
     assert written["words"] == [word._asdict() for word in result.words]
     assert written["lines"][1] == {
         "text": STRANGERS[0],
@@ -143,11 +143,11 @@ def test_what_each_format_says_of_them(tmp_path):
     }
     assert [tuple(gap.values()) for gap in written["gaps"]] == result.gaps
     assert written["warnings"] == result.warnings != []
-    assert STRANGERS[0] not in (tmp_path / "a.srt").read_text()
-    assert (tmp_path / "a.ctm").read_text().count("talk 1 ") == len(
+    assert STRANGERS[0] not in (tmp_path / "a.srt").read_text(encoding="utf-8")
+    assert (tmp_path / "a.ctm").read_text(encoding="utf-8").count("talk 1 ") == len(
         (LINES[0] + " " + LINES[2]).split()
     )
-    rows = [*map(json.loads, (tmp_path / "a.jsonl").read_text().splitlines())]
+    rows = [*map(json.loads, (tmp_path / "a.jsonl").read_text(encoding="utf-8").splitlines())]
     assert rows == [
         {
             "audio_filepath": str(tmp_path / "talk.wav"),
