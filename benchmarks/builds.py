@@ -43,7 +43,8 @@ def calls() -> Iterator[Call]:
     def through_autograd(shape: str) -> Call:
         batch = make_batch(SHAPES[shape], "plain")
         arrays = (batch.logits, batch.targets, batch.input_lengths, batch.target_lengths)
-        scores, *labels = map(torch.from_numpy, arrays)
+        scores, targets, frames, counts = map(torch.from_numpy, arrays)
+        labels = (targets, frames, counts)
         ctc_loss = functools.partial(alignloss.torch.ctc_loss, scores.requires_grad_(), *labels)
         return f"PyTorch, {shape}", lambda: torch.autograd.grad(ctc_loss(), scores)
 

@@ -11,8 +11,10 @@ else()
 endif()
 
 find_program(zig zig PATHS ENV ALIGNLOSS_ZIG NO_DEFAULT_PATH NO_CACHE REQUIRED)
-set(CMAKE_C_COMPILER ${zig} cc -target ${target})
-set(CMAKE_CXX_COMPILER ${zig} c++ -target ${target})
+# Zig spends minutes on compiling its runtime for each set of these, so CMake's trials get them too.
+set(flags -target ${target} -O3 -g0 -s -fPIC -fomit-frame-pointer)
+set(CMAKE_C_COMPILER ${zig} cc ${flags})
+set(CMAKE_CXX_COMPILER ${zig} c++ ${flags})
 set(CMAKE_USER_MAKE_RULES_OVERRIDE ${CMAKE_CURRENT_LIST_DIR}/zig_rules.cmake)
 
 # The machine may have no other tool, so each library is linked just as it will be installed.

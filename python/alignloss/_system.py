@@ -54,7 +54,7 @@ else:
             signal.signal(number, lambda *_: None)
         found = shutil.which(arguments[0]) or arguments[0]  # By itself, Windows tries only .exe.
         program = subprocess.Popen([found, *arguments[1:]], env=environment, close_fds=False)
-        _kill_when_we_end(program._handle)
+        _kill_when_we_end(vars(program)["_handle"])
         return program.wait()
 
     def end_with(status: int) -> NoReturn:
