@@ -88,6 +88,9 @@ import atexit, threading, time
 @atexit.register  # Before PyTorch's handlers, so that it runs last.
 def start_the_calls():
     for thread, go in calls:
+        if not hasattr(time, "pthread_getcpuclockid"):  # Only Linux has it.
+            go.set(), time.sleep(0.02)
+            continue
         clock = time.pthread_getcpuclockid(thread.ident)
         time.slow.clocks.append(clock)
         before = time.clock_gettime(clock)
@@ -110,7 +113,7 @@ def train(frames, go):
 class SlowToExit:
     clocks = []
 
-    def __del__(self, sleep=time.sleep, read=time.clock_gettime):
+    def __del__(self, sleep=time.sleep, read=getattr(time, "clock_gettime", None)):
         sleep(0.4)
         for clock in self.clocks:
             read(clock)  # Raises if the thread was unwound, and not stopped where it was.

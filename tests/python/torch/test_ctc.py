@@ -9,7 +9,7 @@ import alignloss
 import conformance
 from alignloss.torch import CTCLoss, ctc_backend, ctc_loss
 from conformance import random_case
-from systems import needs_posix
+from systems import IS_WINDOWS, needs_posix
 from torch_cases import deterministic, loss_and_gradient
 
 CASE = random_case("ctc", 4, 20, 7, 5, ragged=True)
@@ -137,7 +137,8 @@ def test_compiles_once_for_all_shapes(fullgraph):
         return ctc_loss(scores * 2, *labels, from_logits=True)
 
     torch.compiler.reset()
-    compiled = torch.compile(step, fullgraph=fullgraph, dynamic=True)
+    backend = "aot_eager" if IS_WINDOWS else "inductor"  # There, Inductor needs Visual Studio.
+    compiled = torch.compile(step, fullgraph=fullgraph, dynamic=True, backend=backend)
     for shape, is_compiled in (((4, 20, 7, 5), False), ((3, 33, 9, 6), True)):
         arguments = tensors(random_case("ctc", *shape, ragged=True))
         with torch._dynamo.config.patch(error_on_recompile=is_compiled):

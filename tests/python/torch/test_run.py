@@ -7,6 +7,7 @@ import alignloss.torch
 from alignloss._report import StrictError
 from alignloss.torch._patch import announce, stand_ins
 from running import NOTHING, as_under_run, lines_of, run
+from systems import IS_WINDOWS
 from torch_cases import installed
 
 TOOK_CTC = "took over PyTorch's CTC loss on cpu. "
@@ -31,6 +32,7 @@ def test_a_script_that_trains_while_it_is_imported_in_a_nested_run(tmp_path):
     assert result.stderr == f"alignloss: {TOOK_CTC}{NARROW}\n"
 
 
+@pytest.mark.skipif(IS_WINDOWS, reason="torchrun by itself cannot open its store under Wine")
 def test_torchruns_ranks_are_served_and_say_it_once(tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
     ranks = ("--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")

@@ -1,5 +1,6 @@
 """The pickles and programs in tests/stored, which earlier releases wrote."""
 
+import io
 import pickle
 
 import numpy as np
@@ -14,6 +15,11 @@ from output_layers import Ctc, Transducer, assert_near
 
 LABELS = ([[1, 2, 2], [3, 1, 0]], [6, 4], [3, 2])
 STREAMING = {"fastemit_lambda": 0.125, "delay_penalty": 0.0625}
+
+
+def opened(path):
+    """On Windows, PyTorch cannot open a path with letters that the code page lacks."""
+    return io.BytesIO(path.read_bytes())
 
 
 def expected_ctc():
@@ -64,12 +70,12 @@ def test_a_pickled_module_trains(path):
 @stored("*.torchscript")
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_a_scripted_module_trains(path):
-    check(torch.jit.load(path), path)
+    check(torch.jit.load(opened(path)), path)
 
 
 @stored("*_training.pt2", "*_inference.pt2")
 def test_an_exported_program_trains(path):
-    check(torch.export.load(path).module(), path)
+    check(torch.export.load(opened(path)).module(), path)
 
 
 def lattice(scores, _, *lengths):
@@ -124,7 +130,7 @@ def step_of(shapes):
 
 
 def load(name):
-    return torch.export.load(STORED / f"{name.replace('/', '/torch/')}.pt2").module()
+    return torch.export.load(opened(STORED / f"{name.replace('/', '/torch/')}.pt2")).module()
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
