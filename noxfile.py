@@ -188,7 +188,8 @@ def windows(session: nox.Session, framework: str) -> None:
 def windows_source(session: nox.Session) -> None:
     """`pip install .` under Wine, which has no compiler."""
     in_wine = functools.partial(session.run, "ci/wine", "source", external=True)
-    in_wine("python", "-m", "pip", "install", "--force-reinstall", ".")
+    printing = {"PYTHONIOENCODING": "utf-8"}  # Or pip cannot log the folder's name.
+    in_wine("python", "-m", "pip", "install", "--force-reinstall", ".", env=printing)
     in_wine("alignloss", "check")
 
 

@@ -377,7 +377,7 @@ def test_a_folder_goes_on_past_bad_files(capsys):
     for name in ("a.1.txt", "more/b.lab", "0-broken.txt", "0-broken.mp3", "twin.txt", "._a.wav"):
         Path("in", name).write_text(TEXT, encoding="utf-8")
     assert speech_files.command("in", "in", "out", "--format", "TextGrid") == 1
-    written = sorted(str(x) for x in Path("out").rglob("*") if x.is_file())
+    written = sorted(x.as_posix() for x in Path("out").rglob("*") if x.is_file())
     assert written == ["out/a.1.TextGrid", "out/more/b.TextGrid"]
     printed = capsys.readouterr()
     assert "Aligned 2 of 5 recordings" in printed.out and "Aligning" in printed.err
