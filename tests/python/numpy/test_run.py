@@ -71,7 +71,7 @@ def test_a_program_of_an_environment_that_was_not_activated(tmp_path):
         (["--strcit", "train.py"], 2, "--strcit is none of its flags"),
         (["absent.py"], 2, "No such file"),
         (["absent"], 127, "cannot start absent: "),
-        (["./trainer"], 126, "cannot start ./trainer: "),
+        *[(["./trainer"], 126, "cannot start ./trainer: Permission denied")] * (not IS_WINDOWS),
     ],
 )
 def test_what_cannot_start_is_named(programs, arguments, status, message):
