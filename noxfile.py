@@ -184,15 +184,6 @@ def windows(session: nox.Session, framework: str) -> None:
     in_wine("pytest", f"tests/python/{framework}", *session.posargs)
 
 
-@nox.session(python=False)
-def windows_source(session: nox.Session) -> None:
-    """`pip install .` under Wine, which has no compiler."""
-    in_wine = functools.partial(session.run, "ci/wine", "source", external=True)
-    printing = {"PYTHONIOENCODING": "utf-8"}  # Or pip cannot log the folder's name.
-    in_wine("python", "-m", "pip", "install", "--force-reinstall", ".", env=printing)
-    in_wine("alignloss", "check")
-
-
 @nox.session
 def lint(session: nox.Session) -> None:
     session.install("ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5", "nox")

@@ -20,7 +20,7 @@ CASES = [random_case("ctc", 6, 150, 300, 30, ragged=True), random_case("rnnt", 2
 
 def run_program(source):
     """In a process of its own, which is killed if it hangs."""
-    prelude = "import os, signal, threading, numpy as np, alignloss\n"
+    prelude = "import os, signal, sys, threading, numpy as np, alignloss\n"
     result = subprocess.run(
         [sys.executable, "-c", prelude + source], capture_output=True, text=True, timeout=120
     )
@@ -140,7 +140,7 @@ def losses():
             yield alignloss.tdt_loss_and_grad(scores, targets, durations=[0, 1])[0]
             yield alignloss.lattice_loss(scores[..., :2], [(1, 0), (0, 1)])[0]
 results = []
-threading.stack_size(32 * 1024)
+threading.stack_size(1024 * (32 if sys.version_info < (3, 14) else 52))  # The least allowed.
 thread = threading.Thread(target=lambda: results.extend(losses()))
 thread.start()
 thread.join()
