@@ -174,11 +174,13 @@ class CtcForward {
     }
   }
 
-  void emissions_by_frame(const int32_t* slots, W* by_frame) const {
-    const Emissions* emissions = emissions_;
-    transpose_lines([&](int lane) { return emissions[slots[lane]].mantissa; },
+  ALIGNLOSS_INLINE void emissions_by_frame(const int32_t* slots, W* by_frame) const {
+    const Emissions* lanes[kWidth];  // Found once, as clang fears that a store changes `slots`.
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kWidth; ++lane) lanes[lane] = emissions_ + slots[lane];
+    transpose_lines([&](int lane) { return lanes[lane]->mantissa; },
                     [&](int f, V v) { by_frame[f].mantissa = v; });
-    transpose_lines([&](int lane) { return emissions[slots[lane]].exponent; },
+    transpose_lines([&](int lane) { return lanes[lane]->exponent; },
                     [&](int f, V v) { by_frame[f].exponent = v; });
   }
 
