@@ -238,7 +238,8 @@ def bench(session: nox.Session, framework: str) -> None:
 def install_toolkits(session: nox.Session) -> None:
     """ESPnet's and SpeechBrain's pins would clash with NeMo's, so their needs are listed here."""
     needs = (
-        *("typeguard", "hyperpyyaml", "joblib", "sentencepiece", "soundfile", "librosa"),
+        "typeguard==4.7.0",  # 4.8 refuses an assignment in ESPnet's own collate function.
+        *("hyperpyyaml", "joblib", "sentencepiece", "soundfile", "librosa"),
         *("requests", "humanfriendly", "torch_complex", "configargparse", "kaldiio"),
         *("opt_einsum", "editdistance", "h5py", "six"),
     )
