@@ -7,15 +7,20 @@ CHECKS = tests-torch check-sanitize tests-numpy tests-tensorflow tests-jax tests
          tests-mxnet tests-paddle check-lint check-docs
 JOBS = 2
 
+# The checks' environments take 22 GB together, and CI has no use for one that has passed.
+discard = $(if $(CI),rm -rf .nox/$1)
+
 test:
 	ci/nox --sessions build
 	$(MAKE) --jobs=$(JOBS) --keep-going --output-sync --no-print-directory $(CHECKS)
 
 tests-%:
 	ci/nox --sessions "tests($*)" -- $(ARGS)
+	$(call discard,tests-$*)
 
 check-%:
 	ci/nox --sessions $*
+	$(call discard,$*)
 
 quick:
 	ci/nox --sessions build "tests(numpy)" -- $(ARGS)
