@@ -30,7 +30,8 @@ def own() -> dict[str, str] | None:
         return {"CXX": named}
     # MSVC lacks the kernels' vector extensions, and GCC there misaligns wide vectors on the stack.
     pairs = () if sys.platform == "win32" else _C_AND_CPP
-    return next(({"CC": c, "CXX": cpp} for c, cpp in pairs if _will_do(cpp)), None)
+    named_c = os.environ.get("CC")
+    return next(({"CC": named_c or c, "CXX": cpp} for c, cpp in pairs if _will_do(cpp)), None)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 Settings = dict[str, list[str] | str] | None
 
@@ -111,10 +112,7 @@ def build_with_one(build: Callable[[], str], settings: Settings) -> str:
                 _say_the_driver_is_too_old(f"and cannot run what {compiler} has built")
             return wheel
     if asked:
-        sys.exit(
-            f"alignloss: CUDA was asked for, but {_why_not(compilers)} "
-            "ALIGNLOSS_CUDA=0 installs everything else."
-        )
+        _refuse(_why_not(compilers))
     if asked is None and not _suits_the_driver(_PYPI_CUDA):
         _say_the_driver_is_too_old("and no toolkit for it was found, so only the CPU will work")
     print("alignloss: building without the CUDA backend.", file=sys.stderr, flush=True)
@@ -126,18 +124,22 @@ def build_without_a_host_compiler(build: Callable[[], str], settings: Settings) 
     """nvcc does not work with Zig."""
     need = "nvcc needs g++ on the machine" if sys.platform == "linux" else "it needs Linux"
     if asked := _asked_for_cuda(settings):
-        sys.exit(
-            f"alignloss: CUDA was asked for, but {need}. ALIGNLOSS_CUDA=0 installs everything else."
-        )
+        _refuse(need)
     if asked is None and _driver_cuda():
         _say(f"alignloss: only the CPU will work, as {need}. A release wheel needs no compiler.")
     os.environ["ALIGNLOSS_CUDA"] = "0"
     return build()
 
 
+def _refuse(cause: str) -> NoReturn:
+    sys.exit(
+        f"alignloss: CUDA was asked for, but {cause}. ALIGNLOSS_CUDA=0 installs everything else."
+    )
+
+
 def _why_not(compilers: list[str]) -> str:
     if compilers:
-        return f"the build failed with {' and with '.join(compilers)}, for the reasons above."
+        return f"the build failed with {' and with '.join(compilers)}, for the reasons above"
     if sys.platform != "linux":
-        return "it needs Linux."
-    return f"no nvcc was found. Without build isolation, first install '{PYPI_TOOLKIT}'."
+        return "it needs Linux"
+    return f"no nvcc was found. Without build isolation, first install '{PYPI_TOOLKIT}'"

@@ -163,6 +163,13 @@ def test_when_zig_is_a_build_requirement(machine, broken, environment, takes_zig
     assert ("cuda-toolkit[nvcc" in result.stdout) != takes_zig
 
 
+@pytest.mark.parametrize(("environment", "chosen"), [({}, "cc"), ({"CC": "mine"}, "mine")])
+def test_the_users_c_compiler_is_kept(machine, environment, chosen):
+    show = "import backend, os; backend.base.build_wheel = lambda *_: os.environ['CC']"
+    result = machine.call("build_wheel('dist')", before=show, **environment)
+    assert result.stdout.splitlines()[-1] == chosen
+
+
 def test_a_missing_compiler_or_header_is_named(machine):
     no_headers = "import sysconfig; sysconfig.get_path = lambda name: 'absent'"
     assert "installed without its headers" in machine.refusal(before=no_headers)
