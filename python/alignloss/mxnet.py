@@ -11,7 +11,7 @@ import select
 import threading
 import warnings
 
-from . import _binding, _frameworks, _libraries, _report
+from . import _binding, _frameworks, _libraries, _report, _warnings
 
 with _frameworks.required("mxnet"):
     import mxnet as mx
@@ -26,6 +26,7 @@ def install(*, backend: str = "cudnn", strict: bool = False, zero_infinity: bool
     """Switches `CTCLoss` to our kernels, for the whole process.
 
     Call it before binding an executor or running a hybridized block: those made earlier keep stock.
+    Any MXNet but 1.9.1 keeps its own operator, with a warning.
 
     The operator takes logits (T, N, C) and labels (N, L), and gives (N,) losses.
     See Graves et al. (2006), "Connectionist Temporal Classification".
@@ -46,6 +47,9 @@ def install(*, backend: str = "cudnn", strict: bool = False, zero_infinity: bool
     """
     if backend not in _binding.BACKENDS:
         raise ValueError(f"backend is {backend!r}, but must be 'native' or 'cudnn'")
+    if obstacle := _obstacle():
+        _warnings.warn_of_lost_gain(f"MXNet {mx.__version__} is left as it is, since {obstacle}.")
+        return
     with _lock:
         hook = _hook()
         _switch(hook, installed=True)
@@ -76,6 +80,12 @@ def uninstall() -> None:
             _switch(_hook(), installed=False)
 
 
+def _obstacle() -> str | None:
+    if mx.__version__ == _TESTED_VERSION:
+        return None
+    return f"our operator needs MXNet {_TESTED_VERSION}, on whose binary layout it depends"
+
+
 def _switch(hook: ctypes.CDLL, *, installed: bool) -> None:
     mx.nd.waitall()  # Work already queued runs on the code that it was queued for.
     hook.alignloss_mxnet_set_installed(installed)
@@ -91,11 +101,6 @@ def _serves_gpus(hook: ctypes.CDLL) -> bool:
 
 @functools.cache
 def _hook() -> ctypes.CDLL:
-    if mx.__version__ != _TESTED_VERSION:
-        raise RuntimeError(
-            f"MXNet {mx.__version__} is installed, but alignloss's operator depends on the "
-            f"binary layout of MXNet {_TESTED_VERSION}"
-        )
     advice = "Install it again on x86-64, with Python 3.10 or 3.11 and g++, or use a release wheel."
     hook = ctypes.CDLL(str(_libraries.path("mxnet", advice)))
     hook.alignloss_mxnet_register_cpu()

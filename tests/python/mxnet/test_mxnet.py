@@ -370,11 +370,23 @@ def test_exported_graphs_load_with_and_without_us(tmp_path):
     np.testing.assert_array_equal(loaded(*inputs).asnumpy(), case.run(alignloss)[0])
 
 
-def test_an_untested_version_is_refused_by_name():
-    program = (
-        "import mxnet, alignloss.mxnet as ours\n"
-        "mxnet.__version__ = '1.8.0'; ours.uninstall(); print('nothing to undo'); ours.install()"
+def run_as_version_1_8(program):
+    start = "import mxnet as mx, alignloss.mxnet as ours; mx.__version__ = '1.8.0'\n"
+    command = [sys.executable, "-c", start + program]
+    return subprocess.run(command, capture_output=True, text=True, check=True)
+
+
+def test_another_version_keeps_its_own_loss_with_one_warning():
+    result = run_as_version_1_8(
+        "ours.uninstall(); ours.install(); ours.install()\n"
+        "print(mx.nd.ctc_loss(mx.nd.zeros((2, 1, 2)), mx.nd.array([[1, 1]])).asscalar())"
     )
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "nothing to undo" in result.stdout
-    assert "RuntimeError: MXNet 1.8.0 is installed" in result.stderr
+    assert float(result.stdout) == 0  # Ours is inf.
+    assert result.stderr.count("MXNet 1.8.0 is left as it is") == 1
+
+
+def test_the_check_does_not_judge_another_versions_own_loss():
+    result = run_as_version_1_8(
+        "from alignloss._check.judge import judge_module; print(*judge_module('mxnet', []))"
+    )
+    assert "not run: our operator needs MXNet 1.9.1" in result.stdout

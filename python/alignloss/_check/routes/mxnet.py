@@ -13,7 +13,7 @@ from . import CannotRun, Route, Step
 
 # cuDNN has its own row.
 _install = functools.partial(alignloss.mxnet.install, backend="native")
-_install()  # Raises if this MXNet cannot take our operator.
+_install()  # Raises if our operator was not built.
 
 
 def routes(gpus: list[int]) -> Iterator[Route]:
@@ -30,6 +30,8 @@ def routes(gpus: list[int]) -> Iterator[Route]:
 
 
 def _prepare(switch: Callable[[], None], context: Any, case: Case) -> Step:
+    if obstacle := alignloss.mxnet._obstacle():
+        raise CannotRun(obstacle)
     if context.device_type == "gpu" and not mx.context.num_gpus():
         raise CannotRun("this MXNet cannot use the GPU")
     switch()
