@@ -117,7 +117,7 @@ def test_a_framework_whose_hook_needs_linux_is_passed_over(tmp_path):
 
 
 def test_a_front_end_of_ours_that_does_not_load_fails(tmp_path):
-    (tmp_path / "mxnet.py").write_text("__version__ = '0.1'")
+    (tmp_path / "mxnet.py").touch()
     report = check(status=1, **first_on_the_path(tmp_path))
     assert has_row(report, "mxnet FAILED: our front end does not load: .*")
 

@@ -133,7 +133,7 @@ def test_open_files_pass_through(tmp_path):
 
 
 def test_a_toolkit_that_cannot_be_served_is_named_and_the_program_goes_on(tmp_path):
-    (tmp_path / "mxnet.py").write_text("__version__ = '0.1'")
+    (tmp_path / "mxnet.py").touch()
     program = ["-c", "import mxnet; print('trained')"]
     result = run(tmp_path, *program)
     assert (result.returncode, result.stdout) == (0, "trained\n")
