@@ -1,6 +1,6 @@
 """`torch.nn.functional.ctc_loss` and `torch.nn.CTCLoss`."""
 
-from typing import Any
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
@@ -176,7 +176,8 @@ class CTCLoss(torch.nn.Module):
         targets: Tensor,
         input_lengths: Lengths,
         target_lengths: Lengths,
-        input_indices: Lengths | None = None,
+        # PyTorch 2.4's torch.fx cannot pickle an annotation with `|`.
+        input_indices: Optional[Lengths] = None,  # noqa: UP045
     ) -> Tensor:
         return ctc_loss(
             log_probs,
