@@ -17,6 +17,7 @@ nox.options.reuse_existing_virtualenvs = True
 
 WHEELS = Path("build/wheel")
 CMAKE_BUILD = Path("build/cmake").resolve()
+WITH_TEST_BUILD = {"ALIGNLOSS_TEST_BUILD": str(CMAKE_BUILD)}
 
 # Our declarations of cuDNN's functions are checked against it.
 CUDNN = "nvidia-cudnn-cu13; sys_platform == 'linux'"
@@ -205,7 +206,7 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session, framework: str) -> None:
     install_wheel(session, *TESTERS, *FRAMEWORKS[framework])
     files = (f"tests/python/{framework}", "tests/test_installed_frameworks.py")
-    session.run("pytest", *files, *session.posargs, env={"ALIGNLOSS_TEST_BUILD": str(CMAKE_BUILD)})
+    session.run("pytest", *files, *session.posargs, env=WITH_TEST_BUILD)
     if framework == "torch" and not session.posargs:
         old = str(Path(session.create_tmp()).resolve())
         session.install("--no-deps", "--no-compile", "--upgrade", "-t", old, *OLD_TRANSFORMERS)
@@ -287,7 +288,7 @@ def oldest_torch(session: nox.Session) -> None:
     install_wheel(session, "pytest", "hypothesis", "setuptools", "torch==2.4.1", "numpy>=2")
     names = ("ctc", "rnnt", "autograd", "graphs", "install", "fuse", "stand_ins", "linear_rnnt")
     files = (f"tests/python/torch/test_{name}.py" for name in names)
-    session.run("pytest", *files, *session.posargs)
+    session.run("pytest", *files, *session.posargs, env=WITH_TEST_BUILD)
 
 
 def install_for_real_models(session: nox.Session, *packages: str) -> None:
